@@ -1,0 +1,1 @@
+"""What every service shares: channels, credentials, telemetry, logging and errors."""

@@ -1,0 +1,68 @@
+"""Addresses as operators type them, and listening on them."""
+
+import errno
+import ipaddress
+import socket
+from typing import NamedTuple, Self
+
+from shardmesh_common.errors import OperatorError
+
+LOOPBACK = "127.0.0.1"
+HTTP_PORT = 8000
+GRPC_PORT = 50051
+SCHEDULER_PORT = 50052
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+
+    @classmethod
+    def parse(cls, text: str, flag: str) -> Self:
+        host, _, port = text.strip().rpartition(":")
+        if not host or "/" in host or not port.isdecimal() or not 0 < int(port) < 65536:
+            raise OperatorError(f"{flag} must be HOST:PORT, like {LOOPBACK}:50052, not {text!r}.")
+        return cls(host.strip("[]"), int(port))
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+    @property
+    def is_loopback(self) -> bool:
+        try:
+            return ipaddress.ip_address(self.host).is_loopback
+        except ValueError:
+            return self.host == "localhost"
+
+    @property
+    def family(self) -> socket.AddressFamily:
+        return socket.AF_INET6 if ":" in self.host else socket.AF_INET
+
+    def dialable(self) -> "Address":
+        """The address at which this host reaches a server that listens here."""
+        return Address({"0.0.0.0": LOOPBACK, "::": "::1"}.get(self.host, self.host), self.port)
+
+
+def listen(address: Address, flag: str) -> socket.socket:
+    """Open a listening socket, or say which flag to change."""
+    try:
+        return socket.create_server(address, family=address.family, backlog=2048)
+    except (OSError, OverflowError) as error:
+        if isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
+            raise OperatorError(
+                f"port-in-use: another process listens on {address}. "
+                f"Stop it, or choose another port with {flag}."
+            ) from None
+        raise OperatorError(
+            f"Cannot listen on {address}: {error}. Give an address of this host, "
+            f"and a port from 1 to 65535 with {flag}."
+        ) from None
+
+
+def free_ports(count: int) -> list[int]:
+    """Distinct loopback ports that nothing listens on at this moment."""
+    sockets = [socket.create_server((LOOPBACK, 0)) for _ in range(count)]
+    ports = [held.getsockname()[1] for held in sockets]
+    for held in sockets:
+        held.close()
+    return ports

@@ -1,0 +1,72 @@
+"""gRPC channels and servers that notice a dead peer and find a new one quickly."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+
+from shardmesh_common.addresses import Address, listen
+
+# Tokenizer files and long prompts travel in single messages.
+_MAX_MESSAGE_BYTES = 512 * 2**20
+
+# A frozen or unreachable peer is dropped after at most 15 seconds.
+_KEEPALIVE: list[tuple[str, Any]] = [
+    ("grpc.keepalive_time_ms", 5_000),
+    ("grpc.keepalive_timeout_ms", 10_000),
+    ("grpc.http2.ping_timeout_ms", 10_000),
+    ("grpc.http2.max_pings_without_data", 0),
+]
+
+CHANNEL_OPTIONS: list[tuple[str, Any]] = [
+    *_KEEPALIVE,
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.max_receive_message_length", _MAX_MESSAGE_BYTES),
+    # Services start in any order, and gRPC would otherwise back off for up to two minutes.
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 1_000),
+    # Despite its name, this is the time that one attempt to connect may take.
+    ("grpc.min_reconnect_backoff_ms", 10_000),
+    ("grpc.use_local_subchannel_pool", 1),
+]
+
+
+class Server:
+    """A gRPC server with the standard health and reflection services."""
+
+    def __init__(
+        self,
+        services: Sequence[str],
+        interceptors: Sequence[grpc.aio.ServerInterceptor] = (),
+        max_request_bytes: int = _MAX_MESSAGE_BYTES,
+    ) -> None:
+        # Imported here because the SDK's install does without it.
+        from grpc_reflection.v1alpha import reflection
+
+        self.grpc = grpc.aio.server(
+            interceptors=interceptors,
+            options=[
+                *_KEEPALIVE,
+                ("grpc.http2.min_ping_interval_without_data_ms", 1_000),
+                ("grpc.max_receive_message_length", max_request_bytes),
+                ("grpc.so_reuseport", 0),
+            ],
+        )
+        self._services = services
+        self._health: Any = health.aio.HealthServicer()  # type: ignore[attr-defined]
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, self.grpc)
+        reflection.enable_server_reflection(
+            [*services, health.SERVICE_NAME, reflection.SERVICE_NAME], self.grpc
+        )
+
+    async def start(self, address: Address, flag: str, *, serving: bool) -> None:
+        listen(address, flag).close()  # gRPC's own error would not say why
+        self.grpc.add_insecure_port(str(address))
+        await self.set_serving(serving)
+        await self.grpc.start()
+
+    async def set_serving(self, serving: bool) -> None:
+        reply = health_pb2.HealthCheckResponse
+        for service in ("", *self._services):
+            await self._health.set(service, reply.SERVING if serving else reply.NOT_SERVING)

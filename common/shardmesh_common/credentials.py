@@ -1,0 +1,92 @@
+"""The mesh token, which admits a process to the scheduler's services."""
+
+import contextlib
+import hmac
+import os
+import tempfile
+from collections.abc import Awaitable, Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import grpc
+
+from shardmesh_common.addresses import Address
+from shardmesh_common.errors import OperatorError
+from shardmesh_common.text_files import read_text
+
+TOKEN_VARIABLE = "SHARDMESH_MESH_TOKEN"
+_METADATA_KEY = "shardmesh-token-bin"
+_REFUSAL = (
+    "unauthenticated: the scheduler has another mesh token. "
+    f"Give every service the same {TOKEN_VARIABLE} or --mesh-token-file."
+)
+
+
+def read_token(file: Path | None) -> str:
+    """The operator's token, or an empty string."""
+    if file is None:
+        return os.environ.get(TOKEN_VARIABLE, "").strip()
+    if token := read_text(file, "--mesh-token-file").strip():
+        return token
+    raise OperatorError(f"--mesh-token-file {file} is empty. Put the mesh's secret in it.")
+
+
+def token_metadata(token: str) -> tuple[tuple[str, bytes]]:
+    return ((_METADATA_KEY, os.fsencode(token)),)
+
+
+def raise_if_refused(code: grpc.StatusCode) -> None:
+    if code == grpc.StatusCode.UNAUTHENTICATED:
+        raise OperatorError(_REFUSAL)
+
+
+class TokenInterceptor(grpc.aio.ServerInterceptor):
+    """Refuses calls without the token. Health and reflection stay open."""
+
+    def __init__(self, token: str) -> None:
+        self._token = os.fsencode(token)
+
+    async def intercept_service(
+        self,
+        continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]],
+        handler_call_details: grpc.HandlerCallDetails,
+    ) -> Any:
+        given = dict(handler_call_details.invocation_metadata).get(_METADATA_KEY, b"")
+        is_open = handler_call_details.method.startswith(("/grpc.health.", "/grpc.reflection."))
+        if is_open or hmac.compare_digest(os.fsencode(given), self._token):
+            return await continuation(handler_call_details)
+
+        async def refuse(_requests: object, context: Any) -> None:
+            await context.abort(grpc.StatusCode.UNAUTHENTICATED, _REFUSAL)
+
+        return grpc.stream_stream_rpc_method_handler(refuse)
+
+
+def _local_token_file(address: Address) -> Path | None:
+    """A place that only this user can read or write, if there is one."""
+    folder = Path(tempfile.gettempdir(), f"shardmesh-{os.getuid()}")
+    try:
+        folder.mkdir(mode=0o700, exist_ok=True)
+        facts = folder.lstat()
+    except OSError:
+        return None
+    is_private = facts.st_uid == os.getuid() and not facts.st_mode & 0o077
+    return folder / f"token-{address.port}" if is_private else None
+
+
+@contextlib.contextmanager
+def token_shared_locally(address: Address, token: str) -> Iterator[None]:
+    """Let `shardmesh status`, run by this user, find a loopback scheduler's token."""
+    file = _local_token_file(address) if token and address.is_loopback else None
+    if file:
+        file.write_bytes(os.fsencode(token))
+    try:
+        yield
+    finally:
+        if file:
+            file.unlink(missing_ok=True)
+
+
+def find_local_token(address: Address) -> str:
+    file = _local_token_file(address) if address.is_loopback and os.name == "posix" else None
+    return os.fsdecode(file.read_bytes()) if file and file.exists() else ""

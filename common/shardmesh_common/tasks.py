@@ -1,0 +1,68 @@
+"""The few asyncio patterns that the services share."""
+
+import asyncio
+import concurrent.futures
+import signal
+import threading
+from collections.abc import Callable, Coroutine
+from typing import Any, Generic, TypeVar
+
+T = TypeVar("T")
+
+
+async def race(*coroutines: Coroutine[Any, Any, object]) -> None:
+    """Run until the first of them ends, cancel the others, and raise its error if it had one."""
+    tasks = [asyncio.create_task(coroutine) for coroutine in coroutines]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+    for task in tasks:
+        if task in done:
+            task.result()
+
+
+async def in_background(work: Callable[[], T]) -> T:
+    """Like asyncio.to_thread, but a long download or import cannot delay the process's exit."""
+    future: concurrent.futures.Future[T] = concurrent.futures.Future()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return await asyncio.wrap_future(future)
+
+
+async def until_signalled(service: Coroutine[Any, Any, None]) -> None:
+    """Run a service, and cancel it on Ctrl-C or SIGTERM."""
+    signalled = asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, signalled.set)
+    await race(service, signalled.wait())
+
+
+class Mailbox(Generic[T]):
+    """Hands its one reader all that has piled up, so that a burst becomes one message.
+
+    Writers never wait. Each is bounded by its own limit on requests, tokens or steps.
+    """
+
+    def __init__(self) -> None:
+        self._items: list[T] = []
+        self._filled = asyncio.Event()
+
+    def put(self, item: T) -> None:
+        self._items.append(item)
+        self._filled.set()
+
+    async def take_all(self) -> list[T]:
+        await self._filled.wait()
+        self._filled.clear()
+        items, self._items = self._items, []
+        return items

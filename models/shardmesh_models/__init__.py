@@ -1,0 +1,1 @@
+"""Model families as data, checkpoint files, and the arithmetic of splits. No torch."""

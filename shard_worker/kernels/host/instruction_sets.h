@@ -1,0 +1,35 @@
+// Which compiled kernel sets this processor can run.
+#pragma once
+
+#include <vector>
+
+#include "../kernels.h"
+
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
+
+namespace shardmesh {
+
+namespace isa {
+extern const KernelSet avx512, avx2, neon, baseline;
+}
+
+// Fastest first.
+inline std::vector<const KernelSet*> usable_kernel_sets() {
+  std::vector<const KernelSet*> sets;
+#if defined(__x86_64__)
+  unsigned eax, ebx, ecx, edx;
+  const bool f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
+  if (f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    if (__builtin_cpu_supports("avx512f")) sets.push_back(&isa::avx512);
+    sets.push_back(&isa::avx2);
+  }
+#elif defined(__aarch64__)
+  sets.push_back(&isa::neon);
+#endif
+  sets.push_back(&isa::baseline);
+  return sets;
+}
+
+}  // namespace shardmesh

@@ -1,0 +1,205 @@
+// Rope, the KV write and causal attention over a paged float16 cache.
+//
+// A block holds, for each KV head, values as [token][dimension] and then keys as
+// [dimension][token], so that both products run along whole vectors. Keys and values are always
+// read back from the cache and summed in position order: prefill and decode give the same bits.
+#pragma once
+
+#include "product.h"
+
+namespace shardmesh {
+namespace {
+
+constexpr int kQueryTile = 6;
+constexpr int kBlockVectors = kBlockTokens / kLanes;
+constexpr float kLargestHalf = 65504.f;
+
+// One sequence's view of one KV head.
+struct HeadCache {
+  uint16_t* base;
+  const int32_t* blocks;
+  int64_t size, block_stride;
+
+  HeadCache(const Heads& heads, uint16_t* cache, const TokenRun& run, int64_t head)
+      : base(cache + head * 2 * kBlockTokens * heads.size),
+        blocks(run.blocks),
+        size(heads.size),
+        block_stride(heads.kvs * 2 * kBlockTokens * heads.size) {}
+  uint16_t* values(int64_t block) const { return base + blocks[block] * block_stride; }
+  uint16_t* keys(int64_t block) const { return values(block) + kBlockTokens * size; }
+};
+
+// One token's query for one head.
+struct Query {
+  const float* vector;
+  int64_t context;  // the tokens that it may see
+  float* out;
+};
+
+void rotate(float* __restrict head, const float* __restrict rotation, int64_t half) {
+  for (int64_t i = 0; i < half; ++i) {
+    const float a = head[i], b = head[half + i], cos = rotation[i], sin = rotation[half + i];
+    head[i] = a * cos - b * sin;
+    head[half + i] = b * cos + a * sin;
+  }
+}
+
+void write_halves(const float* from, int64_t count, uint16_t* to, int64_t stride) {
+  for (int64_t i = 0; i < count; i += kLanes) {
+    const Halves rounded =
+        narrow(clamp(load_up_to(from + i, count - i), -kLargestHalf, kLargestHalf));
+    for (int lane = 0; lane < smaller(kLanes, count - i); ++lane)
+      to[(i + lane) * stride] = rounded[lane];
+  }
+}
+
+int64_t qkv_width(const Heads& heads) { return (heads.queries + 2 * heads.kvs) * heads.size; }
+
+void rotate_and_cache(const Heads& heads, const TokenRun& run, const float* rotations, float* qkv,
+                      uint16_t* cache) {
+  for (int64_t token = 0; token < run.count; ++token) {
+    const int64_t row = run.first_row + token, position = run.first_position + token;
+    const int64_t block = position / kBlockTokens, slot = position % kBlockTokens;
+    float* queries = qkv + row * qkv_width(heads);
+    for (int64_t head = 0; head < heads.queries + heads.kvs; ++head)
+      rotate(queries + head * heads.size, rotations + row * heads.size, heads.size / 2);
+    for (int64_t head = 0; head < heads.kvs; ++head) {
+      const HeadCache kv(heads, cache, run, head);
+      const float* key = queries + (heads.queries + head) * heads.size;
+      write_halves(key, heads.size, kv.keys(block) + slot, kBlockTokens);
+      write_halves(key + heads.kvs * heads.size, heads.size, kv.values(block) + slot * heads.size, 1);
+    }
+  }
+}
+
+// `queries` is [dimension][Rows]; `scores` is [Rows][stride].
+template <int Rows>
+void score(const HeadCache& kv, const float* queries, int64_t blocks, float* scores,
+           int64_t stride) {
+  for (int64_t block = 0; block < blocks; ++block) {
+    const uint16_t* keys = kv.keys(block);
+    // Blocks are scattered, so the hardware cannot guess the next one.
+    const uint16_t* next = kv.values(smaller(block + 1, blocks - 1));
+    Vec sums[Rows][kBlockVectors] = {};
+    for (int64_t d = 0; d < kv.size; ++d) {
+      __builtin_prefetch(next + d * 2 * kBlockTokens, 0, 2);
+      Vec tokens[kBlockVectors];
+      SHARDMESH_UNROLL
+      for (int v = 0; v < kBlockVectors; ++v)
+        tokens[v] = widen(load<Halves>(keys + d * kBlockTokens + v * kLanes));
+      SHARDMESH_UNROLL
+      for (int row = 0; row < Rows; ++row) {
+        SHARDMESH_UNROLL
+        for (int v = 0; v < kBlockVectors; ++v)
+          sums[row][v] = multiply_add(splat(queries[d * Rows + row]), tokens[v], sums[row][v]);
+      }
+    }
+    SHARDMESH_UNROLL
+    for (int row = 0; row < Rows; ++row) {
+      SHARDMESH_UNROLL
+      for (int v = 0; v < kBlockVectors; ++v)
+        store(scores + row * stride + block * kBlockTokens + v * kLanes, sums[row][v]);
+    }
+  }
+}
+
+// Turns scores into unscaled weights, zero past the context, and returns their sum.
+float exponentiate(float* scores, int64_t context, int64_t padded) {
+  for (int64_t i = context; i < padded; ++i) scores[i] = -kInfinity;
+  const float largest = largest_of(scores, padded);
+  Vec total = {};
+  for (int64_t i = 0; i < padded; i += kLanes) {
+    const Vec weight = exponential(load(scores + i) - largest);
+    store(scores + i, weight);
+    total += weight;
+  }
+  return sum_of(total);
+}
+
+// Lanes past the head's size read what follows in the block, and are dropped.
+template <int Rows, int Vectors>
+void mix_values(const HeadCache& kv, const Query* queries, const float* weights, int64_t stride,
+                const float* totals, int64_t first_dimension) {
+  const int64_t context = queries[Rows - 1].context;
+  Vec sums[Rows][Vectors] = {};
+  for (int64_t start = 0; start < context; start += kBlockTokens) {
+    const uint16_t* values = kv.values(start / kBlockTokens) + first_dimension;
+    const float* end = weights + smaller(context, start + kBlockTokens);
+    for (const float* weight = weights + start; weight < end; ++weight, values += kv.size) {
+      Vec dimensions[Vectors];
+      SHARDMESH_UNROLL
+      for (int v = 0; v < Vectors; ++v) dimensions[v] = widen(load<Halves>(values + v * kLanes));
+      SHARDMESH_UNROLL
+      for (int row = 0; row < Rows; ++row) {
+        SHARDMESH_UNROLL
+        for (int v = 0; v < Vectors; ++v)
+          sums[row][v] = multiply_add(splat(weight[row * stride]), dimensions[v], sums[row][v]);
+      }
+    }
+  }
+  SHARDMESH_UNROLL
+  for (int row = 0; row < Rows; ++row) {
+    SHARDMESH_UNROLL
+    for (int v = 0; v < Vectors; ++v) {
+      const int64_t d = first_dimension + v * kLanes;
+      store_up_to(queries[row].out + d, kv.size - d, sums[row][v] / totals[row]);
+    }
+  }
+}
+
+// `queries` are in position order, so the last one sees the most.
+template <int Rows>
+void attend_tile(const HeadCache& kv, const Query* queries) {
+  const int64_t blocks = divide_up(queries[Rows - 1].context, kBlockTokens);
+  const int64_t padded = blocks * kBlockTokens;
+  float* scores = thread_scratch(Rows * (padded + kv.size));
+  float* scaled = scores + Rows * padded;
+  const float scale = 1.f / __builtin_sqrtf(kv.size);
+  for (int row = 0; row < Rows; ++row)
+    for (int64_t d = 0; d < kv.size; ++d) scaled[d * Rows + row] = queries[row].vector[d] * scale;
+
+  score<Rows>(kv, scaled, blocks, scores, padded);
+  float totals[Rows];
+  for (int row = 0; row < Rows; ++row)
+    totals[row] = exponentiate(scores + row * padded, queries[row].context, padded);
+  constexpr int kVectors = 4 * Rows <= kAccumulators && kLanes < 16 ? 4 : 2;
+  for (int64_t d = 0; d < kv.size; d += kVectors * kLanes)
+    mix_values<Rows, kVectors>(kv, queries, scores, padded, totals, d);
+}
+
+// All queries of a run that share one KV head read it together.
+void attend_run(const Heads& heads, const TokenRun& run, int64_t kv_head, const float* qkv,
+                uint16_t* cache, float* out) {
+  const HeadCache kv(heads, cache, run, kv_head);
+  const int64_t group_start = kv_head * heads.group_size - heads.group_offset;
+  const int64_t first_head = larger(0, group_start);
+  const int64_t group = smaller(heads.queries, group_start + heads.group_size) - first_head;
+  const Tiling tiling(run.count * group, kQueryTile);
+  for (int64_t tile = 0; tile < tiling.tiles; ++tile) {
+    Query queries[kQueryTile];
+    for (int64_t i = 0; i < tiling.height(tile); ++i) {
+      const int64_t index = tiling.first_row(tile) + i;
+      const int64_t token = index / group, head = first_head + index % group;
+      const int64_t row = run.first_row + token;
+      queries[i] = {qkv + row * qkv_width(heads) + head * heads.size, run.first_position + token + 1,
+                    out + (row * heads.queries + head) * heads.size};
+    }
+    with_constant<kQueryTile>(tiling.height(tile),
+                              [&]<int Rows>(Constant<Rows>) { attend_tile<Rows>(kv, queries); });
+  }
+}
+
+void attend(ThreadPool& pool, const Heads& heads, const AttentionBatch& batch, float* qkv,
+            uint16_t* cache, float* out) {
+  parallel(pool, batch.run_count, [&](int64_t begin, int64_t end) {
+    for (int64_t run = begin; run < end; ++run)
+      rotate_and_cache(heads, batch.runs[run], batch.rotations, qkv, cache);
+  });
+  parallel(pool, heads.kvs * batch.run_count, [&](int64_t begin, int64_t end) {
+    for (int64_t task = begin; task < end; ++task)
+      attend_run(heads, batch.runs[task % batch.run_count], task / batch.run_count, qkv, cache, out);
+  });
+}
+
+}  // namespace
+}  // namespace shardmesh

@@ -1,0 +1,15 @@
+// Compiled once per instruction set, with SHARDMESH_ISA naming the result.
+#include "attention.h"
+#include "norm.h"
+#include "product.h"
+#include "sample.h"
+
+#define SHARDMESH_QUOTE(name) #name
+#define SHARDMESH_NAME(name) SHARDMESH_QUOTE(name)
+
+namespace shardmesh::isa {
+
+extern const KernelSet SHARDMESH_ISA = {
+    SHARDMESH_NAME(SHARDMESH_ISA), kLanes, pack, product, lookup, add_norm, attend, sample};
+
+}  // namespace shardmesh::isa

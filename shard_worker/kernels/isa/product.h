@@ -1,0 +1,134 @@
+// float32 rows times packed weights. Every output is one chain of multiply-adds over the inputs
+// in order, whatever the tile, thread or batch, so a row's result depends on that row alone.
+#pragma once
+
+#include "panels.h"
+
+namespace shardmesh {
+namespace {
+
+// Narrow vectors take two panels a tile, and so fewer rows.
+constexpr int kTileRows = kLanes > 4 ? kAccumulators / 2 : 6;
+// Rows that pass over the weights together; their inputs should stay in the L2 cache.
+constexpr int64_t kBandRows = 96;
+constexpr int64_t kCacheLine = 64;
+
+// Splits rows into tiles of nearly equal height: 8 rows run faster as 4 + 4 than as 6 + 2.
+struct Tiling {
+  int64_t rows, tiles;
+  Tiling(int64_t rows, int64_t tile_rows) : rows(rows), tiles(divide_up(rows, tile_rows)) {}
+  int64_t first_row(int64_t tile) const { return tile * rows / tiles; }
+  int64_t height(int64_t tile) const { return first_row(tile + 1) - first_row(tile); }
+};
+
+// Weights to fetch from memory while a tile computes: `step` more bytes for each input.
+struct Prefetch {
+  const char* next;
+  int64_t step;
+};
+
+SHARDMESH_INLINE void write_panel(const Matrix& matrix, int64_t panel, Vec first, Vec second,
+                                  float* out) {
+  first += load(matrix.bias + panel * kPanelWidth);
+  second += load(matrix.bias + panel * kPanelWidth + kLanes);
+  const int64_t column = panel * (matrix.gated ? kLanes : kPanelWidth);
+  const int64_t left = matrix.outputs - column;
+  if (matrix.gated) {
+    store_up_to(out + column, left, first / (1.f + exponential(-first)) * second);  // SiLU
+  } else {
+    store_up_to(out + column, left, first);
+    store_up_to(out + column + kLanes, left - kLanes, second);
+  }
+}
+
+// `x` is [input][Rows].
+template <typename Panel, int Rows, int Panels>
+__attribute__((noinline)) void multiply_tile(const Matrix& matrix, int64_t panel, const float* x,
+                                             Prefetch prefetch, float* out) {
+  constexpr int64_t kLines = divide_up(Panels * kPanelWidth * sizeof(typename Panel::Weight), kCacheLine);
+  const int64_t inputs = matrix.inputs;
+  const auto* weights = panel_at<Panel>(matrix, panel);
+  Vec sums[Rows][2 * Panels] = {};
+#pragma GCC unroll 2
+  for (int64_t k = 0; k < inputs; ++k, x += Rows, weights += kPanelWidth) {
+    SHARDMESH_UNROLL
+    for (int line = 0; line < kLines; ++line)
+      __builtin_prefetch(prefetch.next + line * kCacheLine, 0, 2);
+    prefetch.next += prefetch.step;
+    Vec columns[2 * Panels];
+    SHARDMESH_UNROLL
+    for (int v = 0; v < 2 * Panels; ++v)
+      columns[v] = Panel::read(weights + v / 2 * inputs * kPanelWidth, v % 2);
+    SHARDMESH_UNROLL
+    for (int row = 0; row < Rows; ++row) {
+      const Vec value = splat(x[row]);
+      SHARDMESH_UNROLL
+      for (int v = 0; v < 2 * Panels; ++v)
+        sums[row][v] = multiply_add(value, columns[v], sums[row][v]);
+    }
+  }
+  Vec results[Rows][2 * Panels];  // indexing `sums` in a real loop would keep it out of registers
+  SHARDMESH_UNROLL
+  for (int row = 0; row < Rows; ++row) {
+    SHARDMESH_UNROLL
+    for (int v = 0; v < 2 * Panels; ++v) results[row][v] = sums[row][v];
+  }
+  for (int row = 0; row < Rows; ++row)
+    for (int p = 0; p < Panels; ++p)
+      write_panel(matrix, panel + p, results[row][2 * p], results[row][2 * p + 1],
+                  out + row * matrix.outputs);
+}
+
+// Multiplies some tiles by two panels. Each tile fetches its share of the next two.
+template <typename Panel>
+void multiply_pair(const Matrix& matrix, int64_t panel, const Tiling& tiling, int64_t first_tile,
+                   int64_t tiles, const float* x, float* out) {
+  const int64_t share = divide_up(kPanelWidth * sizeof(typename Panel::Weight), tiles);
+  const char* next = reinterpret_cast<const char*>(panel_at<Panel>(matrix, panel + 2));
+  for (int64_t tile = first_tile; tile < first_tile + tiles; ++tile) {
+    const int64_t row = tiling.first_row(tile);
+    with_constant<kTileRows>(tiling.height(tile), [&]<int Rows>(Constant<Rows>) {
+      constexpr int kPanels = 4 * Rows <= kAccumulators ? 2 : 1;
+      for (int p = 0; p < 2; p += kPanels, next += kPanels * share * matrix.inputs)
+        multiply_tile<Panel, Rows, kPanels>(matrix, panel + p, x + row * matrix.inputs,
+                                            {next, kPanels * share}, out + row * matrix.outputs);
+    });
+  }
+}
+
+// Rewrites each tile's rows as [input][row], the order in which the tile reads them.
+const float* interleave(ThreadPool& pool, const Tiling& tiling, const float* x, int64_t inputs) {
+  if (tiling.rows == 1) return x;
+  float* interleaved = thread_scratch(tiling.rows * inputs);
+  parallel(pool, tiling.tiles, [&](int64_t begin, int64_t end) {
+    for (int64_t tile = begin; tile < end; ++tile) {
+      const int64_t offset = tiling.first_row(tile) * inputs;
+      with_constant<kTileRows>(tiling.height(tile), [&]<int Rows>(Constant<Rows>) {
+        for (int64_t k = 0; k < inputs; ++k)
+          for (int row = 0; row < Rows; ++row)
+            interleaved[offset + k * Rows + row] = x[offset + row * inputs + k];
+      });
+    }
+  });
+  return interleaved;
+}
+
+void product(ThreadPool& pool, const Matrix& matrix, const float* x, int64_t rows, float* out) {
+  if (rows == 0) return;
+  const Tiling tiling(rows, kTileRows);
+  const Tiling bands(tiling.tiles, kBandRows / kTileRows);
+  const int64_t pairs = matrix.panel_count / 2;
+  x = interleave(pool, tiling, x, matrix.inputs);
+  with_panel_type(matrix.type, [&]<typename Panel>(Panel) {
+    parallel(pool, bands.tiles * pairs, [&](int64_t begin, int64_t end) {
+      for (int64_t task = begin; task < end; ++task) {
+        const int64_t band = task / pairs;
+        multiply_pair<Panel>(matrix, 2 * (task % pairs), tiling, bands.first_row(band),
+                             bands.height(band), x, out);
+      }
+    });
+  });
+}
+
+}  // namespace
+}  // namespace shardmesh

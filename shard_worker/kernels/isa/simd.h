@@ -1,0 +1,159 @@
+// The only file that knows instruction sets. The kernels are written once, on top of it.
+//
+// Nothing under isa/ may use the standard library's templates: the linker keeps one copy of
+// each, and it could be the AVX-512 one.
+#pragma once
+
+#if defined(SHARDMESH_AVX512) || defined(SHARDMESH_AVX2)
+#include <immintrin.h>
+#elif defined(SHARDMESH_NEON)
+#include <arm_neon.h>
+#endif
+
+#include "../kernels.h"
+
+#define SHARDMESH_INLINE inline __attribute__((always_inline))
+#define SHARDMESH_UNROLL _Pragma("GCC unroll 16")
+
+namespace shardmesh {
+namespace {
+
+constexpr int kLanes = SHARDMESH_LANES;
+// Vector registers that a tile may fill with sums; the rest hold its operands.
+constexpr int kAccumulators = SHARDMESH_REGISTERS * 3 / 4;
+constexpr float kInfinity = __builtin_inff();
+
+typedef float Vec __attribute__((vector_size(kLanes * 4)));
+typedef uint32_t Bits __attribute__((vector_size(kLanes * 4)));
+typedef int32_t Ints __attribute__((vector_size(kLanes * 4)));
+typedef uint16_t Halves __attribute__((vector_size(kLanes * 2)));
+
+constexpr int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
+constexpr int64_t larger(int64_t a, int64_t b) { return a > b ? a : b; }
+constexpr int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+template <typename V = Vec>
+SHARDMESH_INLINE V load(const void* from) {
+  V value;
+  __builtin_memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <typename V>
+SHARDMESH_INLINE void store(void* to, V value) {
+  __builtin_memcpy(to, &value, sizeof value);
+}
+
+SHARDMESH_INLINE Vec splat(float value) { return value - Vec{}; }
+
+// Reads at most `count` floats and fills the remaining lanes.
+SHARDMESH_INLINE Vec load_up_to(const float* from, int64_t count, float fill = 0) {
+  if (count >= kLanes) return load(from);
+  Vec value = splat(fill);
+  for (int lane = 0; lane < count; ++lane) value[lane] = from[lane];
+  return value;
+}
+
+SHARDMESH_INLINE void store_up_to(float* to, int64_t count, Vec value) {
+  if (count >= kLanes) return store(to, value);
+  for (int lane = 0; lane < count; ++lane) to[lane] = value[lane];
+}
+
+// The build forbids the compiler to fuse on its own, so every tile shape rounds alike.
+#if defined(SHARDMESH_AVX512)
+SHARDMESH_INLINE Vec multiply_add(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
+SHARDMESH_INLINE Vec widen(Halves h) { return _mm512_maskz_cvtph_ps(0xffff, (__m256i)h); }
+SHARDMESH_INLINE Halves narrow(Vec v) {
+  return (Halves)_mm512_maskz_cvtps_ph(0xffff, v, _MM_FROUND_TO_NEAREST_INT);
+}
+#elif defined(SHARDMESH_AVX2)
+SHARDMESH_INLINE Vec multiply_add(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
+SHARDMESH_INLINE Vec widen(Halves h) { return _mm256_cvtph_ps((__m128i)h); }
+SHARDMESH_INLINE Halves narrow(Vec v) {
+  return (Halves)_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT);
+}
+#elif defined(SHARDMESH_NEON)
+SHARDMESH_INLINE Vec multiply_add(Vec a, Vec b, Vec c) { return vfmaq_f32(c, a, b); }
+SHARDMESH_INLINE Vec widen(Halves h) { return vcvt_f32_f16((float16x4_t)h); }
+SHARDMESH_INLINE Halves narrow(Vec v) { return (Halves)vcvt_f16_f32(v); }
+#else
+SHARDMESH_INLINE Vec multiply_add(Vec a, Vec b, Vec c) { return a * b + c; }
+SHARDMESH_INLINE Vec widen(Halves h) {
+  const Bits bits = __builtin_convertvector(h, Bits);
+  const Bits finite = (Bits)((Vec)((bits & 0x7fff) << 13) * 0x1p112f);
+  const Bits special = (Bits)((bits & 0x7c00) == 0x7c00) & 0x7f800000;
+  return (Vec)(finite | special | (bits & 0x8000) << 16);
+}
+// Rounds to nearest even; right for values within float16's range.
+SHARDMESH_INLINE Halves narrow(Vec v) {
+  const Bits size = (Bits)v & 0x7fffffff;
+  const Bits normal = (size - (112u << 23) + 0xfff + (size >> 13 & 1)) >> 13;
+  const Bits subnormal = (Bits)((Vec)size + 0.5f) - (Bits)splat(0.5f);
+  const Bits rounded = (Vec)size < 0x1p-14f ? subnormal : normal;
+  return __builtin_convertvector(rounded | ((Bits)v >> 16 & 0x8000), Halves);
+}
+#endif
+
+SHARDMESH_INLINE Vec maximum(Vec a, Vec b) { return a > b ? a : b; }
+SHARDMESH_INLINE Vec clamp(Vec v, float low, float high) {
+  v = v < low ? splat(low) : v;
+  return v > high ? splat(high) : v;
+}
+
+SHARDMESH_INLINE float sum_of(Vec v) {
+  float sum = 0;
+  for (int lane = 0; lane < kLanes; ++lane) sum += v[lane];
+  return sum;
+}
+
+inline float largest_of(const float* values, int64_t count) {
+  Vec best = splat(-kInfinity);
+  for (int64_t i = 0; i < count; i += kLanes)
+    best = maximum(load_up_to(values + i, count - i, -kInfinity), best);
+  float largest = best[0];
+  for (int lane = 1; lane < kLanes; ++lane) largest = best[lane] > largest ? best[lane] : largest;
+  return largest;
+}
+
+// e^x, and exactly 0 below -80, which keeps slow subnormals out of what follows.
+SHARDMESH_INLINE Vec exponential(Vec x) {
+  constexpr float kRounder = 0x1.8p23f;  // adding it leaves an integer in the low bits
+  const Vec bounded = clamp(x, -80.f, 80.f);
+  const Vec shifted = multiply_add(bounded, splat(1.44269504f), splat(kRounder));
+  const Vec power = shifted - kRounder;
+  Vec rest = multiply_add(power, splat(-0.693359375f), bounded);
+  rest = multiply_add(power, splat(2.12194440e-4f), rest);
+  Vec series = splat(1.f / 720);
+  constexpr float kTerms[] = {1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f};
+  SHARDMESH_UNROLL
+  for (float term : kTerms) series = multiply_add(series, rest, splat(term));
+  const Vec result = series * (Vec)(((Bits)shifted + 127) << 23);
+  return x < -80.f ? Vec{} : result;
+}
+
+template <typename Task>
+void parallel(ThreadPool& pool, int64_t count, const Task& task) {
+  run_ranges(
+      pool, count,
+      [](const void* context, int64_t begin, int64_t end) {
+        (*static_cast<const Task*>(context))(begin, end);
+      },
+      &task);
+}
+
+template <int N>
+struct Constant {
+  static constexpr int value = N;
+};
+
+// Turns a run-time count from 1 to Most into a compile-time one, so that sums stay in registers.
+template <int Most, typename Body>
+SHARDMESH_INLINE void with_constant(int64_t count, const Body& body) {
+  if constexpr (Most > 1) {
+    if (count < Most) return with_constant<Most - 1>(count, body);
+  }
+  body(Constant<Most>{});
+}
+
+}  // namespace
+}  // namespace shardmesh

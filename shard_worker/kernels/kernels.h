@@ -1,0 +1,82 @@
+// What the kernels take and offer. isa/ is compiled once per instruction set, host/ once.
+#pragma once
+
+#include <cstdint>
+
+namespace shardmesh {
+
+constexpr int64_t kBlockTokens = 16;
+
+enum class WeightType { bfloat16, float16, float32 };
+
+// Weights packed into panels of two vectors' width. A panel holds all inputs, one after another.
+// In a gated matrix a panel's first vector is the gate and its second the value that it scales.
+struct Matrix {
+  void* panels;
+  float* bias;  // in panel order; zeros where the layer has none
+  int64_t panel_count;
+  int64_t outputs;
+  int64_t inputs;
+  WeightType type;
+  bool gated;
+};
+
+// A rank's heads. Query head h reads KV head (h + group_offset) / group_size.
+struct Heads {
+  int64_t queries;
+  int64_t kvs;
+  int64_t size;
+  int64_t group_size;
+  int64_t group_offset;
+};
+
+// A few consecutive tokens of one sequence: the unit of work in attention.
+struct TokenRun {
+  int64_t first_row;
+  int64_t first_position;
+  int64_t count;
+  const int32_t* blocks;
+};
+
+struct AttentionBatch {
+  const TokenRun* runs;
+  int64_t run_count;
+  const float* rotations;  // [row][cos, sin][head size / 2]
+};
+
+struct Sampling {
+  float temperature;  // 0 is greedy
+  int64_t top_k;      // 0 keeps all
+  float top_p;
+  float min_p;
+  uint64_t noise_key;
+};
+
+class ThreadPool;
+
+struct KernelSet {
+  const char* name;
+  int64_t lanes;
+  // `second` and `second_bias` are the gated half, or null.
+  void (*pack)(ThreadPool&, const Matrix&, const void* first, const void* second,
+               const float* first_bias, const float* second_bias);
+  void (*product)(ThreadPool&, const Matrix&, const float* x, int64_t rows, float* out);
+  // Ids outside the matrix give zeros: another rank holds their rows.
+  void (*lookup)(const Matrix&, const int64_t* ids, int64_t rows, float* out);
+  void (*add_norm)(ThreadPool&, const float* x, float* residual, const float* weight, float epsilon,
+                   int64_t rows, int64_t width, float* out);
+  // Rotates q and k in place. `cache` is one layer's [block][KV head][values, keys].
+  void (*attend)(ThreadPool&, const Heads&, const AttentionBatch&, float* qkv, uint16_t* cache,
+                 float* out);
+  void (*sample)(ThreadPool&, const float* logits, const Sampling*, int64_t rows,
+                 int64_t vocabulary, int64_t* tokens);
+};
+
+// Runs task(context, begin, end) over ranges that cover [0, count), and returns when all are done.
+using RangeTask = void (*)(const void* context, int64_t begin, int64_t end);
+void run_ranges(ThreadPool&, int64_t count, RangeTask task, const void* context);
+
+// The calling thread's working memory, valid until it asks again.
+float* thread_scratch(int64_t floats);
+
+}  // namespace shardmesh
