@@ -16,7 +16,7 @@ from shardmesh_common.text_files import read_text
 
 TOKEN_VARIABLE = "SHARDMESH_MESH_TOKEN"
 _METADATA_KEY = "shardmesh-token-bin"
-_REFUSAL = (
+REFUSAL = (
     "unauthenticated: the scheduler has another mesh token. "
     f"Give every service the same {TOKEN_VARIABLE} or --mesh-token-file."
 )
@@ -33,11 +33,6 @@ def read_token(file: Path | None) -> str:
 
 def token_metadata(token: str) -> tuple[tuple[str, bytes]]:
     return ((_METADATA_KEY, os.fsencode(token)),)
-
-
-def raise_if_refused(code: grpc.StatusCode) -> None:
-    if code == grpc.StatusCode.UNAUTHENTICATED:
-        raise OperatorError(_REFUSAL)
 
 
 class TokenInterceptor(grpc.aio.ServerInterceptor):
@@ -57,7 +52,7 @@ class TokenInterceptor(grpc.aio.ServerInterceptor):
             return await continuation(handler_call_details)
 
         async def refuse(_requests: object, context: Any) -> None:
-            await context.abort(grpc.StatusCode.UNAUTHENTICATED, _REFUSAL)
+            await context.abort(grpc.StatusCode.UNAUTHENTICATED, REFUSAL)
 
         return grpc.stream_stream_rpc_method_handler(refuse)
 

@@ -66,3 +66,8 @@ class Mailbox(Generic[T]):
         self._filled.clear()
         items, self._items = self._items, []
         return items
+
+
+async def forever() -> None:
+    """Wait to be cancelled."""
+    await asyncio.Event().wait()

@@ -77,7 +77,9 @@ def _read_header(file: Path) -> dict[str, StoredTensor]:
     try:
         with file.open("rb") as opened:
             header_bytes = int.from_bytes(opened.read(8), "little")
-            header = json.loads(opened.read(header_bytes if header_bytes < _MAX_HEADER_BYTES else 0))
+            header = json.loads(
+                opened.read(header_bytes if header_bytes < _MAX_HEADER_BYTES else 0)
+            )
         header.pop("__metadata__", None)
         tensors = {
             name: StoredTensor(file, _DTYPES.get(one["dtype"], one["dtype"]), tuple(one["shape"]))

@@ -1,0 +1,1 @@
+"""The router: text in and out for clients, token ids to and from the scheduler."""

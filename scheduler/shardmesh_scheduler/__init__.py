@@ -1,0 +1,1 @@
+"""The scheduler: forms groups of ranks, and plans their steps."""

@@ -1,0 +1,68 @@
+/* Prints the machine's best read rate (bytes a second) and float32 FMA rate (operations a second).
+   It shares no code with the kernels. Usage: ceilings THREADS */
+#include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <time.h>
+
+#if defined(__AVX512F__)
+#define VECTOR_BYTES 64
+#elif defined(__AVX__)
+#define VECTOR_BYTES 32
+#else
+#define VECTOR_BYTES 16
+#endif
+
+typedef float Vector __attribute__((vector_size(VECTOR_BYTES)));
+enum { CHAINS = 12, STREAMS = 4, ROUNDS = 10000000, TRIES = 10 };
+static const size_t TOTAL_BYTES = (size_t)1 << 30;
+static size_t share; /* vectors for each thread */
+static volatile float sink, seed = 0.5f;
+
+static void *read_memory(void *memory) {
+  const Vector *vectors = memory;
+  Vector sums[STREAMS] = {0};
+  for (size_t i = 0; i < share / STREAMS; i++)
+    for (int s = 0; s < STREAMS; s++) sums[s] += vectors[s * (share / STREAMS) + i];
+  for (int s = 0; s < STREAMS; s++)
+    for (int lane = 0; lane < VECTOR_BYTES / 4; lane++) sink += sums[s][lane];
+  return NULL;
+}
+
+static void *multiply_add(void *unused) {
+  Vector chains[CHAINS], factor = seed + (Vector){0};
+  for (int c = 0; c < CHAINS; c++) chains[c] = factor + (float)c;
+  for (int round = 0; round < ROUNDS; round++)
+    for (int c = 0; c < CHAINS; c++) chains[c] = chains[c] * factor + factor;
+  for (int c = 0; c < CHAINS; c++)
+    for (int lane = 0; lane < VECTOR_BYTES / 4; lane++) sink += chains[c][lane];
+  return unused;
+}
+
+static double best_seconds(void *(*work)(void *), int threads, Vector *memory) {
+  double best = 1e9;
+  for (int try = 0; try < TRIES; try++) {
+    pthread_t ids[threads];
+    struct timespec start, end;
+    clock_gettime(CLOCK_MONOTONIC, &start);
+    for (int t = 0; t < threads; t++) pthread_create(&ids[t], NULL, work, memory + t * share);
+    for (int t = 0; t < threads; t++) pthread_join(ids[t], NULL);
+    clock_gettime(CLOCK_MONOTONIC, &end);
+    double seconds = end.tv_sec - start.tv_sec + (end.tv_nsec - start.tv_nsec) * 1e-9;
+    if (seconds < best) best = seconds;
+  }
+  return best;
+}
+
+int main(int count, char **arguments) {
+  int threads = count > 1 ? atoi(arguments[1]) : 1;
+  share = TOTAL_BYTES / VECTOR_BYTES / threads;
+  Vector *memory = aligned_alloc(2 << 20, TOTAL_BYTES);
+  madvise(memory, TOTAL_BYTES, MADV_HUGEPAGE);
+  memset(memory, 0x3c, TOTAL_BYTES);
+  double operations = 2.0 * threads * ROUNDS * CHAINS * (VECTOR_BYTES / 4);
+  printf("%f %f\n", TOTAL_BYTES / best_seconds(read_memory, threads, memory),
+         operations / best_seconds(multiply_add, threads, memory));
+}

@@ -1,0 +1,83 @@
+"""A running `shardmesh serve`, and what can be measured of it."""
+
+import asyncio
+import contextlib
+import json
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from benchmarks.workloads import Workload
+from shardmesh import AsyncClient, Client, SamplingParams
+from shardmesh_common.addresses import free_ports
+
+_SHARDMESH = str(Path(sys.executable).with_name("shardmesh"))
+
+
+@dataclass(frozen=True)
+class Mesh:
+    process: psutil.Process
+    router: str
+    scheduler: str
+    seconds_to_ready: float
+
+    def tokens_per_second(self, workload: Workload) -> float:
+        return asyncio.run(self._run(workload))
+
+    def idle_share_of_a_core(self, seconds: float = 20) -> float:
+        def used() -> float:
+            family = [self.process, *self.process.children(recursive=True)]
+            return sum(sum(process.cpu_times()[:2]) for process in family)
+
+        before = used()
+        time.sleep(seconds)
+        return (used() - before) / seconds
+
+    def group(self) -> dict[str, Any]:
+        command = [_SHARDMESH, "status", "--json", f"--scheduler={self.scheduler}"]
+        return json.loads(subprocess.check_output(command, timeout=30))["groups"][0]
+
+    async def _run(self, workload: Workload) -> float:
+        params = SamplingParams(max_tokens=workload.output, temperature=0, ignore_eos=True)
+        async with AsyncClient(self.router) as client:
+
+            async def stream(prompt: list[int]) -> int:
+                chunks = client.stream(prompt, params, timeout=600)
+                return sum([len(chunk.token_ids) async for chunk in chunks])
+
+            prompts = workload.fresh_prompts((await client.model_info()).vocab_size)
+            started = time.perf_counter()
+            counts = await asyncio.gather(*map(stream, prompts))
+            seconds = time.perf_counter() - started
+        assert counts == [workload.output] * workload.clients
+        return workload.counted_tokens / seconds
+
+
+@contextlib.contextmanager
+def serving(model: str, shards: int, threads_per_rank: int) -> Iterator[Mesh]:
+    http, grpc, scheduler = free_ports(3)
+    command = [_SHARDMESH, "serve", model, f"-tp={shards}", "--device=cpu", "--backend=cpu"]
+    command += [f"--threads-per-rank={threads_per_rank}", f"--port={http}", f"--grpc-port={grpc}"]
+    started = time.perf_counter()
+    with subprocess.Popen([*command, f"--scheduler-port={scheduler}"]) as serve:
+        try:
+            with Client(f"127.0.0.1:{grpc}") as client:
+                client.wait_until_ready(timeout=300)
+            seconds = time.perf_counter() - started
+            yield Mesh(
+                psutil.Process(serve.pid), f"127.0.0.1:{grpc}", f"127.0.0.1:{scheduler}", seconds
+            )
+        finally:
+            serve.terminate()
+
+
+def peak_memory(pid: int) -> int:
+    """The most bytes that the process has ever had resident."""
+    status = Path(f"/proc/{pid}/status").read_text()
+    return int(status.split("VmHWM:")[1].split()[0]) * 1024

@@ -1,0 +1,3 @@
+from shardmesh_cli.main import main
+
+main()

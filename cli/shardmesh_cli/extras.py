@@ -1,0 +1,21 @@
+"""Says which extra to install when a command needs more than the base install."""
+
+import importlib.util
+
+from shardmesh_common.errors import OperatorError
+
+_MODULES = {
+    "router": {"fastapi", "grpc_reflection", "jinja2", "transformers", "uvicorn"},
+    "scheduler": {"grpc_reflection", "huggingface_hub"},
+    "worker": {"huggingface_hub", "numpy", "psutil", "pynvml", "safetensors", "torch"},
+}
+_MODULES["server"] = set().union(*_MODULES.values())
+
+
+def require_extra(extra: str) -> None:
+    needed = sorted(_MODULES[extra] | {"opentelemetry", "uvloop"})
+    if missing := [module for module in needed if not importlib.util.find_spec(module)]:
+        raise OperatorError(
+            f"This command needs the {extra} extra, because {', '.join(missing)} cannot be found. "
+            f"In Shardmesh's source folder, run: pip install '.[{extra}]'"
+        )

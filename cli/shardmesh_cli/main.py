@@ -1,0 +1,47 @@
+"""Parses the command line, and turns an operator's mistake into a message."""
+
+import importlib.metadata
+import sys
+
+from cyclopts import App, Parameter
+
+from shardmesh import ShardmeshError
+from shardmesh_cli import services
+from shardmesh_cli.chat import chat
+from shardmesh_cli.fallbacks import fill_from_environment_and_file
+from shardmesh_cli.serve import serve
+from shardmesh_cli.status import status
+from shardmesh_cli.vllm_flags import translate_arguments
+from shardmesh_common import lifeline
+from shardmesh_common.errors import OperatorError
+from shardmesh_common.logs import configure_logging
+from shardmesh_models.errors import ModelError
+
+_COMMANDS = (serve, services.scheduler, services.worker, services.router, status, chat)
+
+
+def create_app() -> App:
+    app = App(
+        name="shardmesh",
+        help="Serve large language models split across devices and hosts.",
+        help_epilogue="Every flag is also SHARDMESH_<FLAG> in the environment, "
+        "and a key of the --config file.",
+        help_format="plaintext",
+        version=lambda: importlib.metadata.version("shardmesh"),
+        config=fill_from_environment_and_file,
+        default_parameter=Parameter(negative_iterable=()),
+        result_action="return_none",
+    )
+    for order, command in enumerate(_COMMANDS):
+        app.command(command, sort_key=order)
+    return app
+
+
+def main() -> None:
+    arguments = sys.argv[1:]
+    lifeline.follow_parent()
+    configure_logging(arguments[0] if arguments and arguments[0].isalpha() else "shardmesh")
+    try:
+        create_app()(translate_arguments(arguments))
+    except (OperatorError, ModelError, ShardmeshError) as error:
+        sys.exit(f"Error: {error}")

@@ -1,0 +1,66 @@
+"""`shardmesh serve`: the three services on one host."""
+
+import contextlib
+import logging
+import signal
+from types import FrameType
+
+from shardmesh._mesh import LocalMesh
+from shardmesh_cli import flags
+from shardmesh_cli.extras import require_extra
+from shardmesh_common.addresses import LOOPBACK, SCHEDULER_PORT, Address, listen
+from shardmesh_common.credentials import read_token
+from shardmesh_scheduler.settings import EngineSettings
+
+_log = logging.getLogger(__name__)
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+def serve(
+    model: flags.Model,
+    *,
+    scheduler_port: int = SCHEDULER_PORT,
+    engine: flags.Engine = EngineSettings(),
+    ports: flags.RouterFlags = flags.RouterFlags(),
+    devices: flags.DeviceFlags = flags.DeviceFlags(),
+    mesh_token_file: flags.TokenFile = None,
+    config: flags.Config = None,
+) -> None:
+    """Serve a model on this host: a router, a scheduler and a worker.
+
+    Parameters
+    ----------
+    scheduler_port
+        The scheduler's port, always on loopback.
+    """
+    require_extra("server")
+    engine.check()
+    devices.check()
+    http, grpc = ports.addresses()
+    scheduler = Address.parse(f"{LOOPBACK}:{scheduler_port}", "--scheduler-port")
+    # Checked here, or another mesh on the same port would be taken for this one.
+    with listen(http, "--port"), listen(grpc, "--grpc-port"), listen(scheduler, "--scheduler-port"):
+        pass
+
+    join, ranks = f"--scheduler={scheduler}", f"--ranks={engine.tensor_parallel_size}"
+    services = {
+        "scheduler": [f"--model={model}", f"--listen={scheduler}", *flags.as_arguments(engine)],
+        "worker": [join, ranks, *flags.as_arguments(devices)],
+        "router": [join, *flags.as_arguments(ports)],
+    }
+    for number in _STOP_SIGNALS:
+        signal.signal(number, _stop)
+    with (
+        contextlib.suppress(KeyboardInterrupt),
+        LocalMesh(services, read_token(mesh_token_file)) as mesh,
+    ):
+        mesh.wait_until_ready(str(grpc.dialable()))
+        _log.info("Ready: the OpenAI API is at http://%s/v1, and gRPC at %s", http, grpc)
+        mesh.watch()
+
+
+def _stop(_number: int, _frame: FrameType | None) -> None:
+    # A second signal ends this process at once, and its children follow.
+    for number in _STOP_SIGNALS:
+        signal.signal(number, signal.SIG_DFL)
+    raise KeyboardInterrupt

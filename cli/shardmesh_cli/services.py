@@ -1,0 +1,101 @@
+"""The commands that each run one service."""
+
+import asyncio
+from collections.abc import Coroutine
+from pathlib import Path
+from typing import Any
+
+from shardmesh_cli import flags
+from shardmesh_cli.extras import require_extra
+from shardmesh_common.addresses import Address
+from shardmesh_common.credentials import read_token
+from shardmesh_common.tasks import until_signalled
+from shardmesh_scheduler.settings import EngineSettings
+
+
+def scheduler(
+    model: flags.Model,
+    *,
+    listen: str = flags.DEFAULT_SCHEDULER,
+    engine: flags.Engine = EngineSettings(),
+    mesh_token_file: flags.TokenFile = None,
+    config: flags.Config = None,
+) -> None:
+    """Run a scheduler, which workers and routers join.
+
+    Parameters
+    ----------
+    listen
+        Where they reach it, as HOST:PORT. Off loopback, it needs a mesh token.
+    """
+    require_extra("scheduler")
+    from shardmesh_scheduler.service import run_scheduler
+
+    engine.check()
+    address = Address.parse(listen, "--listen")
+    _run("scheduler", run_scheduler(model, engine, address, read_token(mesh_token_file)))
+
+
+def worker(
+    *,
+    scheduler: flags.Scheduler = flags.DEFAULT_SCHEDULER,
+    ranks: int | None = None,
+    model: Path | None = None,
+    interface: str | None = None,
+    devices: flags.DeviceFlags = flags.DeviceFlags(),
+    mesh_token_file: flags.TokenFile = None,
+    config: flags.Config = None,
+) -> None:
+    """Run this host's ranks for a scheduler.
+
+    Parameters
+    ----------
+    ranks
+        How many to run. Default: one per visible GPU, or one on CPU.
+    model
+        A folder with this host's copy of the model. Default: the scheduler's MODEL.
+    interface
+        The network interface between ranks. Default: the one that leads to the scheduler.
+    """
+    require_extra("worker")
+    from shardmesh_worker.agent import WorkerSettings, run_agent
+    from shardmesh_worker.devices import choose_devices
+    from shardmesh_worker.network import named_interface
+
+    devices.check()
+    flags.require_count("--ranks", ranks)
+    settings = WorkerSettings(
+        scheduler=Address.parse(scheduler, "--scheduler"),
+        token=read_token(mesh_token_file),
+        devices=choose_devices(devices.device, ranks),
+        local_model=model,
+        interface=named_interface(interface) if interface else None,
+        threads=devices.threads_per_rank,
+    )
+    _run("worker", run_agent(settings))
+
+
+def router(
+    *,
+    scheduler: flags.Scheduler = flags.DEFAULT_SCHEDULER,
+    ports: flags.RouterFlags = flags.RouterFlags(),
+    mesh_token_file: flags.TokenFile = None,
+    config: flags.Config = None,
+) -> None:
+    """Run a router, which serves clients over gRPC and the OpenAI API."""
+    require_extra("router")
+    from shardmesh_router.service import run_router
+
+    address = Address.parse(scheduler, "--scheduler")
+    _run("router", run_router(address, read_token(mesh_token_file), *ports.addresses()))
+
+
+def _run(name: str, service: Coroutine[Any, Any, None]) -> None:
+    import uvloop
+
+    from shardmesh_common.tracing import exporting_traces
+
+    # uvloop starts children with a full fork, which is not safe beside gRPC's threads.
+    run = asyncio.run if name == "worker" else uvloop.run
+    with exporting_traces(name):
+        run(until_signalled(service))

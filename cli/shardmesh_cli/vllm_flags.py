@@ -1,0 +1,57 @@
+"""Lets a command line that was written for vLLM work here, or says which flag cannot."""
+
+import logging
+
+from shardmesh_common.errors import OperatorError
+
+_log = logging.getLogger(__name__)
+
+_SHORT_FLAGS = {
+    "-tp": "--tensor-parallel-size",
+    "-pp": "--pipeline-parallel-size",
+    "-dp": "--data-parallel-size",
+    "-q": "--quantization",
+}
+_IGNORED_SWITCHES = {
+    "disable-custom-all-reduce",
+    "disable-log-requests",
+    "disable-log-stats",
+    "enable-chunked-prefill",
+    "enforce-eager",
+    "trust-remote-code",
+}
+_IGNORED_OPTIONS = {"block-size", "distributed-executor-backend", "swap-space"}
+# Ignoring these would serve something else than was asked for.
+_ONLY_VALUES = {
+    "data-parallel-size": ("1",),
+    "load-format": ("auto", "safetensors"),
+    "pipeline-parallel-size": ("1",),
+    "quantization": (),
+}
+FOREIGN_FLAGS = {*_IGNORED_SWITCHES, *_IGNORED_OPTIONS, *_ONLY_VALUES}
+
+
+def accept_foreign_flag(name: str, value: str) -> None:
+    if name not in _ONLY_VALUES:
+        _log.info("--%s has no effect in Shardmesh, and is ignored.", name)
+    elif value not in _ONLY_VALUES[name]:
+        raise OperatorError(f"--{name} {value} is not supported. Leave the flag out.")
+
+
+def translate_arguments(arguments: list[str]) -> list[str]:
+    """Spell flags with dashes, and take out the foreign ones."""
+    kept = []
+    remaining = iter(arguments)
+    for argument in remaining:
+        flag, equals, value = argument.partition("=")
+        flag = _SHORT_FLAGS.get(flag, flag)
+        name = flag[2:].replace("_", "-")
+        if not flag.startswith("--"):
+            kept.append(argument)
+        elif name not in FOREIGN_FLAGS:
+            kept.append(f"--{name}{equals}{value}")
+        elif equals or name in _IGNORED_SWITCHES:
+            accept_foreign_flag(name, value)
+        else:
+            accept_foreign_flag(name, next(remaining, ""))
+    return kept

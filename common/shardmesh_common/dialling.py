@@ -1,0 +1,69 @@
+"""Keeping a stream to the scheduler open, whichever side starts first or restarts."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import grpc
+
+from shardmesh_common.addresses import Address
+from shardmesh_common.channels import CHANNEL_OPTIONS
+from shardmesh_common.credentials import REFUSAL
+from shardmesh_common.errors import OperatorError
+
+_log = logging.getLogger(__name__)
+_FIRST_NOTICE_SECONDS = 10
+_NOTICE_SECONDS = 60
+_REDIAL_SECONDS = 0.5
+
+
+def unreachable(address: Address) -> str:
+    return f"No scheduler answers at {address}. Start it, or correct --scheduler."
+
+
+def raise_if_misdirected(code: grpc.StatusCode, address: Address) -> None:
+    """Dialling again would not help."""
+    if code == grpc.StatusCode.UNAUTHENTICATED:
+        raise OperatorError(REFUSAL)
+    if code == grpc.StatusCode.UNIMPLEMENTED:
+        raise OperatorError(
+            f"The server at {address} is not a scheduler. "
+            "Give --scheduler the address that the scheduler has as --listen."
+        )
+
+
+async def stay_connected(
+    address: Address, converse: Callable[[grpc.aio.Channel], Awaitable[None]]
+) -> None:
+    """Run `converse` each time that the scheduler can be reached."""
+    while True:
+        async with grpc.aio.insecure_channel(str(address), CHANNEL_OPTIONS) as channel:
+            await _connected(channel, address)
+            cause = "it closed the stream"
+            try:
+                await converse(channel)
+            except grpc.aio.AioRpcError as error:
+                raise_if_misdirected(error.code(), address)
+                cause = error.details() or error.code().name
+        _log.warning("Lost the scheduler at %s (%s). Dialling again.", address, cause)
+        await asyncio.sleep(_REDIAL_SECONDS)
+
+
+async def send(call: grpc.aio.StreamStreamCall[Any, Any], message: object) -> None:
+    """Write to a stream. If it has broken, its reader is the one to learn why."""
+    with contextlib.suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
+        await call.write(message)
+
+
+async def _connected(channel: grpc.aio.Channel, address: Address) -> None:
+    patience = _FIRST_NOTICE_SECONDS
+    while True:
+        try:
+            return await asyncio.wait_for(channel.channel_ready(), patience)
+        except TimeoutError:
+            _log.warning("%s Still trying.", unreachable(address))
+            patience = _NOTICE_SECONDS

@@ -1,0 +1,68 @@
+"""Sends an answer over HTTP, and stops generating the moment that the client leaves."""
+
+import contextlib
+import json
+from collections.abc import AsyncGenerator
+
+from fastapi import Response
+from fastapi.responses import JSONResponse
+from starlette.types import Receive, Scope, Send
+
+from shardmesh_common.tasks import race
+from shardmesh_router.answer import Piece
+from shardmesh_router.errors import RequestError
+from shardmesh_router.openai_api.replies import Json, Reply, error_object
+
+_EVENT_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+]
+
+
+def error_response(error: RequestError) -> Response:
+    return JSONResponse(error_object(str(error), error.kind, error.field), error.http_status)
+
+
+class AnswerResponse(Response):
+    def __init__(self, pieces: AsyncGenerator[Piece, None], reply: Reply, *, stream: bool) -> None:
+        super().__init__()
+        self._pieces = pieces
+        self._reply = reply
+        self._stream = stream
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def disconnection() -> None:
+            while (await receive())["type"] != "http.disconnect":
+                pass
+
+        async with contextlib.aclosing(self._pieces):
+            await race(self._answer(scope, receive, send), disconnection())
+
+    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            if self._stream:
+                # The status waits for the first piece, so that a refusal is never inside a 200.
+                await self._send_events(await anext(self._pieces), send)
+                return
+            whole = Piece.join([piece async for piece in self._pieces])
+            response: Response = JSONResponse(self._reply.whole(whole))
+        except RequestError as error:
+            response = error_response(error)
+        await response(scope, receive, send)
+
+    async def _send_events(self, first: Piece, send: Send) -> None:
+        async def send_events(events: list[Json]) -> None:
+            text = "".join(
+                f"data: {json.dumps(event, separators=(',', ':'))}\n\n" for event in events
+            )
+            await send({"type": "http.response.body", "body": text.encode(), "more_body": True})
+
+        await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
+        await send_events(self._reply.opening_chunks() + self._reply.chunks(first))
+        try:
+            async for piece in self._pieces:
+                await send_events(self._reply.chunks(piece))
+        except RequestError as error:
+            await send_events([error_object(str(error), error.kind)])
+        await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})

@@ -1,0 +1,1 @@
+"""Planning steps. Synchronous, free of I/O, and it sees only integers."""

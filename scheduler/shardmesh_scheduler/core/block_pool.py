@@ -1,0 +1,78 @@
+"""Who holds which KV block, and which blocks can be found again by their content."""
+
+from collections import Counter, OrderedDict
+from collections.abc import Iterable
+
+
+class BlockPool:
+    """A block is free, held by sequences, or idle: held by none, but still worth finding."""
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self._holders: Counter[int] = Counter()
+        # Freed blocks go out again before untouched ones, which take no memory yet.
+        self._freed: list[int] = []
+        self._first_untouched = 0
+        self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self._block_by_hash: dict[bytes, int] = {}
+        self._hash_by_block: dict[int, bytes] = {}
+
+    @property
+    def used(self) -> int:
+        return len(self._holders)
+
+    @property
+    def idle(self) -> int:
+        return len(self._idle)
+
+    @property
+    def available(self) -> int:
+        return self.capacity - self.used
+
+    def find_prefix(self, hashes: Iterable[bytes]) -> list[int]:
+        """The cached blocks of these hashes, up to the first that is missing."""
+        found = []
+        for content in hashes:
+            if content not in self._block_by_hash:
+                break
+            found.append(self._block_by_hash[content])
+        return found
+
+    def can_take(self, cached: list[int], fresh: int) -> bool:
+        return fresh + sum(block in self._idle for block in cached) <= self.available
+
+    def take(self, cached: list[int], fresh: int) -> list[int]:
+        """Hold the cached blocks and `fresh` empty ones after them."""
+        for block in cached:
+            self._idle.pop(block, None)
+        blocks = cached + [self._take_empty() for _ in range(fresh)]
+        self._holders.update(blocks)
+        return blocks
+
+    def publish(self, block: int, content: bytes) -> None:
+        """Offer a full block to later sequences, unless its twin got there first."""
+        if content not in self._block_by_hash:
+            self._block_by_hash[content] = block
+            self._hash_by_block[block] = content
+
+    def release(self, blocks: list[int]) -> None:
+        # Last first, because a block is useless once an earlier one has been evicted.
+        for block in reversed(blocks):
+            self._holders[block] -= 1
+            if self._holders[block]:
+                continue
+            del self._holders[block]
+            if block in self._hash_by_block:
+                self._idle[block] = None
+            else:
+                self._freed.append(block)
+
+    def _take_empty(self) -> int:
+        if self._freed:
+            return self._freed.pop()
+        if self._first_untouched < self.capacity:
+            self._first_untouched += 1
+            return self._first_untouched - 1
+        block, _ = self._idle.popitem(last=False)
+        del self._block_by_hash[self._hash_by_block.pop(block)]
+        return block

@@ -1,0 +1,184 @@
+"""Continuous batching for one group: plan a step, then apply its result.
+
+A step may be planned while earlier ones are in flight. Results are applied in order.
+"""
+
+from collections import OrderedDict
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import NamedTuple
+
+from shardmesh_models.sharding import BLOCK_TOKENS, blocks_for
+from shardmesh_scheduler.core.block_pool import BlockPool
+from shardmesh_scheduler.core.sequence import Finish, Sequence
+
+
+@dataclass(frozen=True)
+class Limits:
+    kv_blocks: int
+    sequences: int
+    step_tokens: int
+    prefix_caching: bool = True
+
+
+class Chunk(NamedTuple):
+    sequence: Sequence
+    start: int
+    length: int
+    new_blocks: list[int]
+    samples: bool
+
+
+@dataclass
+class Plan:
+    released_ids: list[int] = field(default_factory=list)
+    admitted: list[Sequence] = field(default_factory=list)
+    chunks: list[Chunk] = field(default_factory=list)
+
+
+class Output(NamedTuple):
+    sequence: Sequence
+    index: int  # among the step's sampled tokens
+    finish: Finish | None
+
+
+class Planner:
+    def __init__(self, limits: Limits) -> None:
+        self.pool = BlockPool(limits.kv_blocks)
+        self.waiting: OrderedDict[int, Sequence] = OrderedDict()
+        self.running: dict[int, Sequence] = {}  # oldest first
+        self.preemptions = 0
+        self._limits = limits
+        self._steps_in_flight = 0
+        self._released_ids: list[int] = []
+        # Blocks that a running sequence is about to publish, by hash.
+        self._promised: dict[bytes, Sequence] = {}
+
+    def add(self, sequence: Sequence) -> None:
+        """Queue a sequence. At its longest, it must fit the pool by itself."""
+        self.waiting[sequence.id] = sequence
+
+    def end(self, sequence: Sequence) -> None:
+        sequence.ended = True
+        self.waiting.pop(sequence.id, None)
+        if sequence.id in self.running:
+            self._stop_running(sequence)
+
+    def plan(self) -> Plan | None:
+        """The next step, or None until a request or a result arrives."""
+        if not self._has_room_to_grow():
+            if self._steps_in_flight:  # they may free blocks, and they still write to a victim's
+                return None
+            while not self._has_room_to_grow():
+                self._preempt_youngest()
+
+        plan = Plan(released_ids=self._released_ids)
+        budget = self._limits.step_tokens
+        # Only the youngest can be mid-prefill, so decoding never waits for the budget.
+        for sequence in self.running.values():
+            if budget and sequence.unplanned:
+                new_blocks = self.pool.take([], 1) if _needs_block(sequence) else []
+                sequence.blocks += new_blocks
+                budget -= _add_chunk(plan, sequence, budget, new_blocks)
+        self._admit(plan, budget)
+
+        if not plan.chunks and not plan.released_ids:
+            return None
+        self._released_ids = []
+        self._steps_in_flight += 1
+        return plan
+
+    def apply(self, plan: Plan, tokens: list[int]) -> list[Output]:
+        """Confirm the oldest step in flight. `tokens` has one for each chunk that samples."""
+        self._steps_in_flight -= 1
+        outputs = []
+        sampled = enumerate(tokens)
+        for sequence, start, length, _, samples in plan.chunks:
+            sequence.computed = start + length
+            self._publish(sequence, start)
+            index, token = next(sampled) if samples else (0, 0)
+            if sequence.ended:
+                self._free_once_confirmed(sequence)
+            elif samples:
+                finish = sequence.append(token)
+                outputs.append(Output(sequence, index, finish))
+                if finish:
+                    self.end(sequence)
+        return outputs
+
+    def _has_room_to_grow(self) -> bool:
+        available = self.pool.available
+        if available >= len(self.running):
+            return True
+        return available >= sum(map(_needs_block, self.running.values()))
+
+    def _preempt_youngest(self) -> None:
+        victim = next(reversed(self.running.values()))
+        self._stop_running(victim)
+        self.waiting[victim.id] = victim
+        self.waiting.move_to_end(victim.id, last=False)
+        self.preemptions += 1
+
+    def _admit(self, plan: Plan, budget: int) -> None:
+        seats = self._limits.sequences - len(self.running)
+        for sequence in list(islice(self.waiting.values(), seats)):
+            if not budget:
+                return
+            # The last token is always computed, for its logits.
+            reusable = self._shareable_blocks(len(sequence.tokens) - 1)
+            cached = self.pool.find_prefix(map(sequence.block_hash, range(reusable)))
+            if len(cached) < reusable and sequence.block_hash(len(cached)) in self._promised:
+                continue  # another sequence is computing this prefix: wait for it
+            fresh = blocks_for(len(sequence.tokens)) - len(cached)
+            # A spare block for each running sequence, or this one would soon be preempted.
+            if not self.pool.can_take(cached, fresh + len(self.running)):
+                return
+
+            sequence.blocks = self.pool.take(cached, fresh)
+            sequence.computed = sequence.planned = len(cached) * BLOCK_TOKENS
+            if sequence.cached_tokens is None:
+                sequence.cached_tokens = sequence.computed
+            for content in self._unpublished(sequence):
+                self._promised.setdefault(content, sequence)
+            self.running[sequence.id] = self.waiting.pop(sequence.id)
+            plan.admitted.append(sequence)
+            budget -= _add_chunk(plan, sequence, budget, list(sequence.blocks))
+
+    def _shareable_blocks(self, tokens: int) -> int:
+        return tokens // BLOCK_TOKENS if self._limits.prefix_caching else 0
+
+    def _unpublished(self, sequence: Sequence) -> list[bytes]:
+        full = self._shareable_blocks(len(sequence.tokens))
+        return [sequence.block_hash(i) for i in range(sequence.computed // BLOCK_TOKENS, full)]
+
+    def _publish(self, sequence: Sequence, start: int) -> None:
+        # A step that ran after the sequence's end may have computed a token that was not kept.
+        full = self._shareable_blocks(min(sequence.computed, len(sequence.tokens)))
+        for index in range(start // BLOCK_TOKENS, full):
+            self.pool.publish(sequence.blocks[index], sequence.block_hash(index))
+            self._promised.pop(sequence.block_hash(index), None)
+
+    def _stop_running(self, sequence: Sequence) -> None:
+        del self.running[sequence.id]
+        self._released_ids.append(sequence.id)
+        for content in self._unpublished(sequence):
+            if self._promised.get(content) is sequence:
+                del self._promised[content]
+        self._free_once_confirmed(sequence)
+
+    def _free_once_confirmed(self, sequence: Sequence) -> None:
+        if sequence.computed == sequence.planned:
+            self.pool.release(sequence.blocks)
+            sequence.blocks = []
+
+
+def _needs_block(sequence: Sequence) -> bool:
+    return sequence.planned == len(sequence.blocks) * BLOCK_TOKENS and sequence.unplanned > 0
+
+
+def _add_chunk(plan: Plan, sequence: Sequence, budget: int, new_blocks: list[int]) -> int:
+    length = min(sequence.unplanned, budget)
+    samples = length == sequence.unplanned
+    plan.chunks.append(Chunk(sequence, sequence.planned, length, new_blocks, samples))
+    sequence.planned += length
+    return length

@@ -1,0 +1,50 @@
+"""A request, as the planner sees it."""
+
+import hashlib
+from array import array
+from collections.abc import Iterable
+from typing import Literal
+
+from shardmesh_models.sharding import BLOCK_TOKENS
+
+Finish = Literal["stop", "length"]
+
+
+class Sequence:
+    """Prefill, chunking, decode and replay are all `computed` catching up with `tokens`."""
+
+    def __init__(
+        self, id: int, prompt: Iterable[int], max_tokens: int, stop_tokens: Iterable[int] = ()
+    ) -> None:
+        self.id = id
+        self.tokens = array("I", prompt)
+        self.prompt_length = len(self.tokens)
+        self.max_length = self.prompt_length + max_tokens
+        self.stop_tokens = frozenset(stop_tokens)
+        self.computed = 0  # tokens whose KV a confirmed step has written
+        self.planned = 0  # the same, once the steps in flight are confirmed
+        self.cached_tokens: int | None = None  # found in the prefix cache when first admitted
+        self.blocks: list[int] = []
+        self.ended = False
+        self._hashes: list[bytes] = []
+
+    @property
+    def unplanned(self) -> int:
+        """Tokens that the next step could compute. One of them may not be sampled yet."""
+        if self.planned + 1 == self.max_length:  # nothing ever reads the last token's KV
+            return 0
+        return max(1, len(self.tokens) - self.planned)
+
+    def append(self, token: int) -> Finish | None:
+        self.tokens.append(token)
+        if token in self.stop_tokens:
+            return "stop"
+        return "length" if len(self.tokens) == self.max_length else None
+
+    def block_hash(self, index: int) -> bytes:
+        """Stands for all tokens up to the end of a full block."""
+        for missing in range(len(self._hashes), index + 1):
+            tokens = self.tokens[missing * BLOCK_TOKENS : (missing + 1) * BLOCK_TOKENS]
+            parent = self._hashes[-1] if self._hashes else b""
+            self._hashes.append(hashlib.blake2b(parent + tokens.tobytes(), digest_size=16).digest())
+        return self._hashes[index]

@@ -1,0 +1,65 @@
+"""The streams of routers."""
+
+from collections.abc import AsyncIterator
+from typing import Any
+
+from shardmesh_common.tasks import Mailbox, race
+from shardmesh_protos.v1 import dispatch_pb2 as pb
+from shardmesh_protos.v1.dispatch_pb2_grpc import DispatchServicer
+from shardmesh_scheduler.cell import Cell
+from shardmesh_scheduler.request import Request
+
+
+class DispatchService(DispatchServicer):
+    def __init__(self, cell: Cell) -> None:
+        self._cell = cell
+
+    async def Route(  # type: ignore[override]
+        self, requests: AsyncIterator[pb.RouteRequest], context: Any
+    ) -> None:
+        router = _Router(self._cell)
+        self._cell.watchers.add(router.outbox.put)
+        try:
+            await race(router.listen(requests), router.speak(context))
+        finally:
+            self._cell.watchers.remove(router.outbox.put)
+            router.cancel_all()
+
+
+class _Router:
+    def __init__(self, cell: Cell) -> None:
+        self.outbox: Mailbox[pb.RequestUpdate | pb.Readiness] = Mailbox()
+        self._cell = cell
+        self._requests: dict[int, Request] = {}
+
+    async def listen(self, messages: AsyncIterator[pb.RouteRequest]) -> None:
+        async for message in messages:
+            for submission in message.submissions:
+                request = self._requests[submission.request_id] = Request(submission, self._reply)
+                self._cell.submit(request)
+            for request_id in message.cancelled_ids:
+                if request_id in self._requests:
+                    self._cell.cancel(self._requests.pop(request_id))
+            self._cell.send_steps()
+
+    async def speak(self, context: Any) -> None:
+        cell = self._cell
+        await context.write(pb.RouteResponse(model=cell.model.card, readiness=cell.readiness))
+        while True:
+            message = pb.RouteResponse()
+            for item in await self.outbox.take_all():
+                if isinstance(item, pb.Readiness):
+                    message.readiness.CopyFrom(item)
+                else:
+                    message.updates.append(item)
+            await context.write(message)
+
+    def cancel_all(self) -> None:
+        for request in self._requests.values():
+            self._cell.cancel(request)
+        self._cell.send_steps()
+
+    def _reply(self, update: pb.RequestUpdate) -> None:
+        if update.finish_reason or not update.HasField("token"):
+            del self._requests[update.request_id]
+        self.outbox.put(update)

@@ -1,0 +1,80 @@
+"""One epoch of a tensor-parallel group: feeds its ranks the planner's steps."""
+
+from collections import deque
+from dataclasses import dataclass, field
+
+from shardmesh_protos.v1 import membership_pb2 as pb
+from shardmesh_protos.v1.tokens_pb2 import SampledToken
+from shardmesh_scheduler.core.planner import Limits, Plan, Planner
+from shardmesh_scheduler.members import Rank
+from shardmesh_scheduler.request import Request
+
+# One runs while the next waits at the ranks, so they never idle for a round trip.
+_STEPS_IN_FLIGHT = 2
+
+
+@dataclass
+class _SentStep:
+    number: int
+    plan: Plan
+    unconfirmed: set[Rank]
+    tokens: list[SampledToken] = field(default_factory=list)
+
+
+class Group:
+    def __init__(self, id: str, epoch: int, ranks: list[Rank]) -> None:
+        self.id = id
+        self.epoch = epoch
+        self.ranks = ranks
+        self.serving = False
+        self.requests: dict[int, Request] = {}
+        self.planner = Planner(Limits(kv_blocks=0, sequences=0, step_tokens=0))
+        self._in_flight: deque[_SentStep] = deque()
+        self._steps_sent = 0
+
+    def start_serving(self, limits: Limits) -> None:
+        self.planner = Planner(limits)
+        self.serving = True
+
+    def add(self, request: Request) -> None:
+        self.requests[request.sequence.id] = request
+        self.planner.add(request.sequence)
+
+    def cancel(self, request: Request) -> None:
+        if self.requests.pop(request.sequence.id, None):
+            self.planner.end(request.sequence)
+            request.close()
+
+    def send_steps(self) -> None:
+        while len(self._in_flight) < _STEPS_IN_FLIGHT and (plan := self.planner.plan()):
+            self._steps_sent += 1
+            self._in_flight.append(_SentStep(self._steps_sent, plan, set(self.ranks)))
+            message = self._step_message(plan)
+            for rank in self.ranks:
+                rank.outbox.put(message)
+
+    def confirm(self, rank: Rank, result: pb.StepResult) -> None:
+        for step in self._in_flight:
+            if (self.epoch, step.number) == (result.epoch, result.number):
+                step.unconfirmed.discard(rank)
+                step.tokens += result.tokens
+        while self._in_flight and not self._in_flight[0].unconfirmed:
+            step = self._in_flight.popleft()
+            token_ids = [token.token_id for token in step.tokens]
+            for sequence, index, finish in self.planner.apply(step.plan, token_ids):
+                self.requests[sequence.id].deliver(step.tokens[index], finish)
+                if finish:
+                    del self.requests[sequence.id]
+        self.send_steps()
+
+    def _step_message(self, plan: Plan) -> pb.JoinRankResponse:
+        message = pb.JoinRankResponse()
+        step = message.step
+        step.epoch, step.number = self.epoch, self._steps_sent
+        step.released_ids.extend(plan.released_ids)
+        step.admissions.extend(self.requests[one.id].admission() for one in plan.admitted)
+        for sequence, start, length, new_blocks, _ in plan.chunks:
+            step.chunks.add(
+                sequence_id=sequence.id, start=start, count=length, new_blocks=new_blocks
+            )
+        return message

@@ -1,0 +1,96 @@
+"""What the scheduler tells routers and workers about the model."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from shardmesh_common.errors import OperatorError
+from shardmesh_common.text_files import read_text
+from shardmesh_models.architecture import Architecture
+from shardmesh_models.checkpoint import weight_files
+from shardmesh_models.errors import ModelError
+from shardmesh_models.json_files import read_object
+from shardmesh_models.sharding import BLOCK_TOKENS, blocks_for, check_shard_count
+from shardmesh_models.sources import TOKENIZER_FILES, Source, find_small_files
+from shardmesh_protos.v1.dispatch_pb2 import ModelCard
+from shardmesh_protos.v1.membership_pb2 import ModelSource, RankSettings
+from shardmesh_scheduler.settings import EngineSettings
+
+
+@dataclass(frozen=True)
+class ServedModel:
+    card: ModelCard
+    source: ModelSource
+    rank_settings: RankSettings
+    max_length: int
+
+
+def describe_model(name: str, settings: EngineSettings) -> ServedModel:
+    """Read the model's small files, and refuse what cannot be served before weights download."""
+    source = find_small_files(name, settings.revision)
+    config = read_object(source.folder / "config.json")
+    architecture = Architecture.from_config(config)
+    check_shard_count(architecture, settings.tensor_parallel_size)
+    max_length = settings.max_model_len or architecture.context_length
+    if max_length > architecture.context_length:
+        raise OperatorError(
+            f"--max-model-len {max_length} is more than this model's context. "
+            f"Use at most {architecture.context_length}."
+        )
+
+    tokenizer = find_small_files(settings.tokenizer, None) if settings.tokenizer else source
+    template = settings.chat_template
+    card = ModelCard(
+        name=settings.served_model_name or name,
+        vocab_size=architecture.vocab_size,
+        eos_token_ids=_end_of_text_ids(source, config),
+        files=_tokenizer_files(tokenizer),
+        chat_template=read_text(template, "--chat-template") if template else None,
+        seed=settings.seed,
+    )
+    model_source = ModelSource(
+        location=source.location,
+        commit=source.commit,
+        weight_files=weight_files(source.folder, source.file_names) if source.commit else [],
+        config_json=json.dumps(config),
+    )
+    rank_settings = RankSettings(
+        dtype={"half": "float16", "float": "float32"}.get(settings.dtype, settings.dtype),
+        backend=settings.backend,
+        kv_cache_bytes=settings.kv_cache_bytes(),
+        gpu_memory_utilization=settings.gpu_memory_utilization,
+        min_kv_tokens=settings.max_model_len or BLOCK_TOKENS,
+        max_kv_tokens=settings.max_num_seqs * (blocks_for(max_length) + 1) * BLOCK_TOKENS,
+    )
+    return ServedModel(card, model_source, rank_settings, max_length)
+
+
+def _end_of_text_ids(source: Source, config: dict[str, Any]) -> list[int]:
+    configs = {"config.json": config}
+    if (file := source.folder / "generation_config.json").exists():
+        configs[file.name] = read_object(file)
+    found: set[int] = set()
+    for name, content in configs.items():
+        given = content.get("eos_token_id")
+        ids = given if isinstance(given, list) else [] if given is None else [given]
+        if not all(isinstance(token, int) for token in ids):
+            raise ModelError(f"{name}: eos_token_id must be one id or a list, not {given!r}.")
+        found.update(token for token in ids if 0 <= token < config["vocab_size"])
+    return sorted(found)
+
+
+def _tokenizer_files(source: Source) -> dict[str, bytes]:
+    files = {}
+    for path in (source.folder / name for name in TOKENIZER_FILES):
+        if not path.exists():
+            continue
+        # transformers reads only plain UTF-8, so undo what an editor may have done.
+        if path.suffix == ".json":
+            files[path.name] = json.dumps(read_object(path)).encode()
+        elif path.suffix == ".jinja":
+            files[path.name] = read_text(path, "The model's chat template").encode()
+        else:
+            files[path.name] = path.read_bytes()
+    if not files.keys() & {"tokenizer.json", "tokenizer.model", "vocab.json"}:
+        raise ModelError(f"{source.location} has no tokenizer.json. Name one with --tokenizer.")
+    return files

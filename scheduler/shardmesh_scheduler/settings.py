@@ -1,0 +1,74 @@
+"""The engine flags. The command line takes its names and help from this class."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from shardmesh_common.errors import OperatorError
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineSettings:
+    tensor_parallel_size: int = 1
+    """Ranks that share one copy of the model, up to its number of query heads. Also -tp."""
+    dtype: Literal["auto", "bfloat16", "float16", "half", "float32", "float"] = "auto"
+    """The weights' type in memory. auto keeps the checkpoint's."""
+    max_model_len: int | None = None
+    """The most tokens of a prompt and its answer. Default: the model's, or what fits in memory."""
+    max_num_seqs: int = 256
+    """The most requests that a group runs at once."""
+    max_num_batched_tokens: int | None = None
+    """The most tokens in one step. Default: 512 on CPU, 2048 on GPU."""
+    kv_cache_memory: str | None = None
+    """KV cache per rank, such as 512MiB or 8GB. Default on CPU: up to 4GiB, taken as needed."""
+    gpu_memory_utilization: float = 0.9
+    """The share of each GPU's memory to fill."""
+    enable_prefix_caching: bool = True
+    """Reuse the KV blocks of prompts that start alike."""
+    backend: Literal["auto", "cpu", "reference"] = "auto"
+    """cpu is the compiled kernels, reference is plain torch. auto takes cpu where it can."""
+    served_model_name: str | None = None
+    """The name that clients use. Default: MODEL as given."""
+    tokenizer: str | None = None
+    """A hub name or folder to take the tokenizer from. Default: MODEL."""
+    revision: str | None = None
+    """The model's branch, tag or commit on the hub."""
+    chat_template: Path | None = None
+    """A Jinja file that replaces the model's chat template."""
+    seed: int | None = None
+    """Makes the seeds repeatable that a router picks for requests without one."""
+
+    def check(self) -> None:
+        lowest = {
+            "--tensor-parallel-size": (self.tensor_parallel_size, 1),
+            "--max-model-len": (self.max_model_len, 2),
+            "--max-num-seqs": (self.max_num_seqs, 1),
+            "--max-num-batched-tokens": (self.max_num_batched_tokens, 1),
+        }
+        for flag, (value, least) in lowest.items():
+            if value is not None and not least <= value < 2**31:
+                raise OperatorError(f"{flag} must be from {least} to {2**31 - 1}, not {value}.")
+        if not 0 < self.gpu_memory_utilization <= 1:
+            raise OperatorError("--gpu-memory-utilization must be above 0 and at most 1.")
+        if self.seed is not None and not -(2**63) <= self.seed < 2**63:
+            raise OperatorError("--seed must fit a signed 64-bit integer.")
+        self.kv_cache_bytes()
+
+    def kv_cache_bytes(self) -> int | None:
+        if self.kv_cache_memory is None:
+            return None
+        size = re.fullmatch(
+            r"(\d{1,15}(?:\.\d+)?) *(?:([kmg])(i?))?b?", self.kv_cache_memory.strip().lower()
+        )
+        if not size:
+            raise OperatorError(
+                f"--kv-cache-memory must be like 512MiB or 8GB, not {self.kv_cache_memory!r}."
+            )
+        number, prefix, binary = size.groups()
+        unit = (1024 if binary else 1000) ** " kmg".index(prefix or " ")
+        return min(int(float(number) * unit), 2**63)
+
+    def step_tokens(self, device_type: str) -> int:
+        # Streams pause for a whole step, and a CPU is at full speed well below 512 tokens.
+        return self.max_num_batched_tokens or (512 if device_type == "cpu" else 2048)

@@ -1,0 +1,61 @@
+"""The SDK's exceptions, and their making from gRPC's."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import grpc
+
+from shardmesh_common.errors import FIELD_METADATA_KEY
+
+
+class ShardmeshError(Exception):
+    """A call failed. The message says why."""
+
+
+class InvalidRequestError(ShardmeshError, ValueError):
+    """The request was refused as it stands. `field` names the part at fault, if one is."""
+
+    def __init__(self, message: str, field: str | None = None) -> None:
+        super().__init__(message)
+        self.field = field
+
+
+class UnavailableError(ShardmeshError):
+    """The router cannot be reached, or the mesh behind it is not serving."""
+
+
+class OverloadedError(ShardmeshError):
+    """The queue is full. The same request may succeed later."""
+
+
+class DeadlineExceededError(ShardmeshError, TimeoutError):
+    """The call's `timeout` passed. The mesh has stopped working on it."""
+
+
+@contextlib.contextmanager
+def translated_errors(address: str) -> Iterator[None]:
+    try:
+        yield
+    except grpc.RpcError as error:
+        raise _translate(error, address) from None
+
+
+def _translate(error: Any, address: str) -> ShardmeshError:
+    message = error.details()
+    match error.code():
+        case grpc.StatusCode.INVALID_ARGUMENT | grpc.StatusCode.NOT_FOUND:
+            metadata = dict(iter(error.trailing_metadata() or ()))
+            return InvalidRequestError(message, metadata.get(FIELD_METADATA_KEY))
+        case grpc.StatusCode.RESOURCE_EXHAUSTED if "larger than max" in message:
+            return InvalidRequestError(f"The request is too large: {message}")
+        case grpc.StatusCode.RESOURCE_EXHAUSTED:
+            return OverloadedError(message)
+        case grpc.StatusCode.UNAVAILABLE:
+            return UnavailableError(f"{address} is not serving: {message}")
+        case grpc.StatusCode.DEADLINE_EXCEEDED:
+            return DeadlineExceededError(f"{address} did not finish within the call's timeout.")
+        case grpc.StatusCode.UNIMPLEMENTED | grpc.StatusCode.UNAUTHENTICATED:
+            return ShardmeshError(f"{address} is not a router. Use the router's --grpc-port.")
+        case code:
+            return ShardmeshError(f"{code.name}: {message}")

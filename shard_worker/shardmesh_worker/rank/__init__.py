@@ -1,0 +1,1 @@
+"""A rank: one process that holds one slice of the model on one device."""

@@ -1,0 +1,41 @@
+"""The entry point of a rank's process. Its agent starts it; operators never do."""
+
+import json
+import logging
+import os
+import signal
+import sys
+
+from shardmesh_common import lifeline
+from shardmesh_common.errors import OperatorError
+from shardmesh_common.logs import configure_logging
+from shardmesh_common.tracing import exporting_traces
+from shardmesh_models.errors import ModelError
+from shardmesh_worker.progress import Progress
+from shardmesh_worker.rank_process import RankSpec
+
+
+def main() -> int:
+    spec, progress = RankSpec(**json.loads(sys.argv[1])), Progress(int(sys.argv[2]))
+    configure_logging("rank")
+    lifeline.follow_parent()
+    try:
+        # torch takes seconds to import. Until then, SIGTERM may end the process as it is.
+        from shardmesh_worker.rank.life import live
+
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+        with exporting_traces("worker"):
+            live(spec, progress)
+    except SystemExit:
+        return 0
+    except (OperatorError, ModelError) as error:
+        progress.record_error(str(error), is_mistake=True)
+        return 1
+    except Exception as error:
+        progress.record_error(f"{type(error).__name__}: {error}", is_mistake=False)
+        logging.exception("The rank failed")
+        return 1
+    return 0
+
+
+os._exit(main())  # tearing down a process group can hang

@@ -1,0 +1,32 @@
+"""A rank's stream to the scheduler."""
+
+import queue
+from collections.abc import Iterator
+from typing import Any
+
+import grpc
+
+from shardmesh_common.channels import CHANNEL_OPTIONS
+from shardmesh_common.credentials import read_token, token_metadata
+from shardmesh_protos.v1 import membership_pb2 as pb
+from shardmesh_protos.v1.membership_pb2_grpc import MembershipStub
+
+
+class SchedulerLink:
+    def __init__(self, address: str) -> None:
+        # Holds little: the scheduler sends no third step before the first one's result.
+        self._outbox: queue.SimpleQueue[pb.JoinRankRequest] = queue.SimpleQueue()
+        self._channel = grpc.insecure_channel(address, CHANNEL_OPTIONS)
+        self._inbox: Iterator[pb.JoinRankResponse] = MembershipStub(self._channel).JoinRank(
+            iter(self._outbox.get, None), metadata=token_metadata(read_token(None))
+        )
+
+    def send(self, **message: Any) -> None:
+        self._outbox.put(pb.JoinRankRequest(**message))
+
+    def receive(self) -> pb.JoinRankResponse | None:
+        """The next message, or None once the stream has ended. Keepalives bound the wait."""
+        try:
+            return next(self._inbox, None)
+        except grpc.RpcError:
+            return None
