@@ -2,14 +2,15 @@
 
 import importlib.metadata
 import sys
+from collections.abc import Callable
 
 from cyclopts import App, Parameter
 
 from shardmesh import ShardmeshError
-from shardmesh_cli import services
 from shardmesh_cli.chat import chat
 from shardmesh_cli.fallbacks import fill_from_environment_and_file
 from shardmesh_cli.serve import serve
+from shardmesh_cli.services import router, scheduler, worker
 from shardmesh_cli.status import status
 from shardmesh_cli.vllm_flags import translate_arguments
 from shardmesh_common import lifeline
@@ -17,7 +18,7 @@ from shardmesh_common.errors import OperatorError
 from shardmesh_common.logs import configure_logging
 from shardmesh_models.errors import ModelError
 
-_COMMANDS = (serve, services.scheduler, services.worker, services.router, status, chat)
+_COMMANDS: list[Callable[..., None]] = [serve, scheduler, worker, router, status, chat]
 
 
 def create_app() -> App:

@@ -54,7 +54,7 @@ class Server:
             ],
         )
         self._services = services
-        self._health: Any = health.aio.HealthServicer()  # type: ignore[attr-defined]
+        self._health: Any = health.aio.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self.grpc)
         reflection.enable_server_reflection(
             [*services, health.SERVICE_NAME, reflection.SERVICE_NAME], self.grpc

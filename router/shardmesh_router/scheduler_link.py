@@ -34,9 +34,7 @@ class SchedulerLink:
 
     async def run(self, on_readiness: Callable[[bool], Awaitable[None]]) -> None:
         async def converse(channel: grpc.aio.Channel) -> None:
-            call = DispatchStub(channel).Route(  # type: ignore[call-arg]
-                metadata=token_metadata(self._token)
-            )
+            call = DispatchStub(channel).Route(metadata=token_metadata(self._token))
             self._outbox = Mailbox()
             try:
                 await race(self._listen(call, on_readiness), self._speak(call))

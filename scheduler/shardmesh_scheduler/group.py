@@ -61,8 +61,8 @@ class Group:
         while self._in_flight and not self._in_flight[0].unconfirmed:
             step = self._in_flight.popleft()
             token_ids = [token.token_id for token in step.tokens]
-            for sequence, index, finish in self.planner.apply(step.plan, token_ids):
-                self.requests[sequence.id].deliver(step.tokens[index], finish)
+            for sequence, row, finish in self.planner.apply(step.plan, token_ids):
+                self.requests[sequence.id].deliver(step.tokens[row], finish)
                 if finish:
                     del self.requests[sequence.id]
         self.send_steps()

@@ -60,5 +60,5 @@ class Request:
         self._span.end()
 
     def _update(self, **fields: Any) -> None:
-        cached = self.sequence.cached_tokens
+        cached = self.sequence.cached_tokens or 0
         self._reply(RequestUpdate(request_id=self._id, cached_tokens=cached, **fields))

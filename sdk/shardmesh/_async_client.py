@@ -85,8 +85,8 @@ class AsyncClient:
 
     async def wait_until_ready(self, *, timeout: float = 600) -> None:
         """Return once a request would be served. The router need not be up yet."""
-        channel: Any = self._channel  # the health stub's types know only blocking channels
-        watch = HealthStub(channel).Watch(
+        stub_type: Any = HealthStub  # its published types lack Watch and asyncio channels
+        watch = stub_type(self._channel).Watch(
             HealthCheckRequest(service=_wire.SERVICE), timeout=timeout, wait_for_ready=True
         )
         try:

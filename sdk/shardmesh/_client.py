@@ -1,7 +1,7 @@
 """The blocking client."""
 
 from collections.abc import Generator
-from typing import Self
+from typing import Any, Self
 
 import grpc
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
@@ -74,7 +74,8 @@ class Client:
 
     def wait_until_ready(self, *, timeout: float = 600) -> None:
         """Return once a request would be served. The router need not be up yet."""
-        watch = HealthStub(self._channel).Watch(
+        health: Any = HealthStub(self._channel)  # its published types lack Watch
+        watch = health.Watch(
             HealthCheckRequest(service=_wire.SERVICE), timeout=timeout, wait_for_ready=True
         )
         try:

@@ -57,9 +57,7 @@ class _Membership:
         self._ranks: dict[int, RankProcess] = {}
 
     async def run(self, channel: grpc.aio.Channel) -> None:
-        call = MembershipStub(channel).JoinAgent(  # type: ignore[call-arg]
-            metadata=token_metadata(self._settings.token)
-        )
+        call = MembershipStub(channel).JoinAgent(metadata=token_metadata(self._settings.token))
         hello = pb.AgentHello(
             agent_id=self._id,
             host=socket.gethostname(),

@@ -26,7 +26,8 @@ _BODY_SECONDS = 60
 
 
 def create_app(engine: Engine) -> fastapi.FastAPI:
-    app = fastapi.FastAPI(openapi_url=None)
+    # FastAPI's own spans would make a second trace of each request, and one of each health check.
+    app = fastapi.FastAPI(openapi_url=None, telemetry={"exclude": lambda _: True})
 
     async def answer(
         http: fastapi.Request, schema: type[CompletionBody | ChatBody], reply_type: type[Reply]

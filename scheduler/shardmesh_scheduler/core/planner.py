@@ -38,7 +38,7 @@ class Plan:
 
 class Output(NamedTuple):
     sequence: Sequence
-    index: int  # among the step's sampled tokens
+    row: int  # among the step's sampled tokens
     finish: Finish | None
 
 
@@ -96,12 +96,12 @@ class Planner:
         for sequence, start, length, _, samples in plan.chunks:
             sequence.computed = start + length
             self._publish(sequence, start)
-            index, token = next(sampled) if samples else (0, 0)
+            row, token = next(sampled) if samples else (0, 0)
             if sequence.ended:
                 self._free_once_confirmed(sequence)
             elif samples:
                 finish = sequence.append(token)
-                outputs.append(Output(sequence, index, finish))
+                outputs.append(Output(sequence, row, finish))
                 if finish:
                     self.end(sequence)
         return outputs

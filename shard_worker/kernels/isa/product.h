@@ -12,6 +12,10 @@ constexpr int kTileRows = kLanes > 4 ? kAccumulators / 2 : 6;
 // Rows that pass over the weights together; their inputs should stay in the L2 cache.
 constexpr int64_t kBandRows = 96;
 constexpr int64_t kCacheLine = 64;
+constexpr int64_t kStreamingAhead = 1024;
+
+template <typename Panel>
+constexpr int64_t kInputBytes = kPanelWidth * sizeof(typename Panel::Weight);
 
 // Splits rows into tiles of nearly equal height: 8 rows run faster as 4 + 4 than as 6 + 2.
 struct Tiling {
@@ -21,9 +25,9 @@ struct Tiling {
   int64_t height(int64_t tile) const { return first_row(tile + 1) - first_row(tile); }
 };
 
-// Weights to fetch from memory while a tile computes: `step` more bytes for each input.
+// What a tile fetches as it computes: from `ahead` bytes past its panel's start, `step` an input.
 struct Prefetch {
-  const char* next;
+  int64_t ahead;
   int64_t step;
 };
 
@@ -45,16 +49,17 @@ SHARDMESH_INLINE void write_panel(const Matrix& matrix, int64_t panel, Vec first
 template <typename Panel, int Rows, int Panels>
 __attribute__((noinline)) void multiply_tile(const Matrix& matrix, int64_t panel, const float* x,
                                              Prefetch prefetch, float* out) {
-  constexpr int64_t kLines = divide_up(Panels * kPanelWidth * sizeof(typename Panel::Weight), kCacheLine);
   const int64_t inputs = matrix.inputs;
   const auto* weights = panel_at<Panel>(matrix, panel);
+  const char* next = reinterpret_cast<const char*>(weights) + prefetch.ahead;
   Vec sums[Rows][2 * Panels] = {};
 #pragma GCC unroll 2
   for (int64_t k = 0; k < inputs; ++k, x += Rows, weights += kPanelWidth) {
     SHARDMESH_UNROLL
-    for (int line = 0; line < kLines; ++line)
-      __builtin_prefetch(prefetch.next + line * kCacheLine, 0, 2);
-    prefetch.next += prefetch.step;
+    for (int p = 0; p < Panels; ++p)
+      for (int line = 0; line < kInputBytes<Panel>; line += kCacheLine)
+        __builtin_prefetch(next + p * inputs * kInputBytes<Panel> + line, 0, 2);
+    next += prefetch.step;
     Vec columns[2 * Panels];
     SHARDMESH_UNROLL
     for (int v = 0; v < 2 * Panels; ++v)
@@ -79,20 +84,22 @@ __attribute__((noinline)) void multiply_tile(const Matrix& matrix, int64_t panel
                   out + row * matrix.outputs);
 }
 
-// Multiplies some tiles by two panels. Each tile fetches its share of the next two.
+// Multiplies some tiles by two panels. Several tiles share out the fetching of the next two.
+// A single tile is bound by memory, and must not fetch what another thread may be the one to use.
 template <typename Panel>
 void multiply_pair(const Matrix& matrix, int64_t panel, const Tiling& tiling, int64_t first_tile,
                    int64_t tiles, const float* x, float* out) {
-  const int64_t share = divide_up(kPanelWidth * sizeof(typename Panel::Weight), tiles);
-  const char* next = reinterpret_cast<const char*>(panel_at<Panel>(matrix, panel + 2));
+  const int64_t share = divide_up(kInputBytes<Panel>, tiles);
+  int64_t ahead = tiles == 1 ? kStreamingAhead : 2 * kInputBytes<Panel> * matrix.inputs;
   for (int64_t tile = first_tile; tile < first_tile + tiles; ++tile) {
     const int64_t row = tiling.first_row(tile);
     with_constant<kTileRows>(tiling.height(tile), [&]<int Rows>(Constant<Rows>) {
       constexpr int kPanels = 4 * Rows <= kAccumulators ? 2 : 1;
-      for (int p = 0; p < 2; p += kPanels, next += kPanels * share * matrix.inputs)
+      for (int p = 0; p < 2; p += kPanels)
         multiply_tile<Panel, Rows, kPanels>(matrix, panel + p, x + row * matrix.inputs,
-                                            {next, kPanels * share}, out + row * matrix.outputs);
+                                            {ahead, share}, out + row * matrix.outputs);
     });
+    ahead += share * matrix.inputs;
   }
 }
 

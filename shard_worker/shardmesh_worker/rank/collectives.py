@@ -47,7 +47,7 @@ class TorchGroup:
         self.rank, self.size = place.rank, place.size
         self.transport = "gloo" if device.type == "cpu" else "nccl"
         self._progress = progress
-        self._store = dist.TCPStore(
+        self._store = dist.TCPStore(  # type: ignore[attr-defined]
             *Address.parse(place.rendezvous, "The rendezvous"),
             world_size=place.size,
             is_master=place.rank == 0,

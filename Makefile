@@ -1,0 +1,53 @@
+PYTHON ?= python3
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+ARGS ?=
+
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+KERNELS := CMakeLists.txt $(wildcard shard_worker/kernels/*.h shard_worker/kernels/*/*)
+
+.PHONY: demo serve test test-install lint bench protos
+
+demo: .venv/server
+	$(BIN)/python examples/demo.py
+
+serve: .venv/server
+	exec $(BIN)/shardmesh serve $(MODEL) $(ARGS)
+
+test: .venv/dev
+	$(BIN)/pytest --ignore tests/install $(ARGS)
+
+# Builds and installs the package into new environments, which takes minutes.
+test-install: .venv/dev
+	$(BIN)/pytest tests/install $(ARGS)
+
+lint: .venv/dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/buf lint protos
+	$(BIN)/buf format --diff --exit-code protos
+	protos/stubs.sh check $(BIN)
+
+bench: .venv/server
+	$(BIN)/python -m benchmarks $(ARGS)
+
+protos: .venv/dev
+	protos/stubs.sh write $(BIN)
+
+.venv/created:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \
+	  "Shardmesh needs Python 3.11 or later. Name one: make PYTHON=python3.12")'
+	$(PYTHON) -m venv .venv
+	$(INSTALL) --upgrade pip
+	@touch $@
+
+.venv/server: .venv/created pyproject.toml constraints.txt $(KERNELS)
+	@echo "Installing Shardmesh into .venv and compiling its kernels. The first time takes minutes."
+	$(INSTALL) --build-constraint constraints.txt --editable '.[server]'
+	@touch $@
+
+.venv/dev: .venv/server
+	$(INSTALL) --group dev
+	@touch $@
