@@ -1,0 +1,81 @@
+import random
+
+import numpy as np
+import pytest
+import torch
+from numpy.testing import assert_allclose, assert_array_equal
+
+from shardmesh_models.sharding import Heads, blocks_for
+from shardmesh_worker.backends.interface import Span
+
+BLOCKS = 64
+LAYOUTS = [
+    Heads(range(0, 1), 1, 2),
+    Heads(range(0, 9), 3, 64),
+    Heads(range(5, 9), 3, 64),  # starts in the middle of a group
+    Heads(range(2, 4), 3, 10),  # one query for each of two KV heads
+    Heads(range(0, 14), 14, 80),
+    Heads(range(3, 8), 1, 128),
+]
+
+
+def attention(backend, heads):
+    frequencies = [10_000 ** (-pair / heads.size) for pair in range(0, heads.size, 2)]
+    return backend.paged_attention(heads, frequencies, 2, BLOCKS)
+
+
+def random_qkv(heads, tokens):
+    return torch.randn(tokens, (len(heads.queries) + 2 * len(heads.kvs)) * heads.size)
+
+
+def run(attend, spans, qkv):
+    attend.begin_step(spans)
+    return np.asarray(attend(1, qkv))
+
+
+@pytest.mark.parametrize("heads", LAYOUTS, ids=str)
+def test_mixed_steps_on_scattered_blocks_match_the_reference(compiled, reference, heads):
+    ours, theirs = attention(compiled, heads), attention(reference, heads)
+    blocks = random.Random(0).sample(range(BLOCKS), BLOCKS)
+    tables, computed = [blocks[:20], blocks[20:40], blocks[40:]], [0, 0, 0]
+    for lengths in [(1, 16, 37), (1, 1, 100), (15, 1, 1), (1, 13, 130), (1, 1, 1)]:
+        spans = list(map(Span, computed, lengths, tables))
+        computed = [span.start + span.length for span in spans]
+        qkv = random_qkv(heads, sum(lengths))
+        # A key can round to the neighbouring float16 value on one side.
+        assert_allclose(run(ours, spans, qkv.numpy().copy()), run(theirs, spans, qkv), atol=1e-3)
+
+
+@pytest.mark.parametrize("heads", LAYOUTS, ids=str)
+@pytest.mark.parametrize("chunk", [1, 5, 16, 29])
+def test_chunking_threads_and_stale_blocks_change_no_bit(compiled, one_thread, heads, chunk):
+    tokens = 150
+    qkv, table = random_qkv(heads, tokens).numpy(), list(range(blocks_for(tokens)))
+    whole = run(attention(one_thread, heads), [Span(0, tokens, table)], qkv.copy())
+
+    attend = attention(compiled, heads)
+    run(attend, [Span(0, tokens, table)], 1e6 * qkv)  # an earlier owner of the blocks
+    parts = [
+        run(attend, [Span(start, len(rows), table[::-1])], rows.copy())
+        for start in range(0, tokens, chunk)
+        for rows in [qkv[start : start + chunk]]
+    ]
+    assert_array_equal(np.concatenate(parts), whole)
+
+
+def test_values_are_rounded_as_torch_rounds_them_and_never_become_infinite(compiled, reference):
+    heads = Heads(range(1), 1, 512)
+    qkv = random_qkv(heads, 1)
+    qkv[:, 1024:] *= torch.logspace(-9, 7, 512)
+    spans = [Span(0, 1, [0])]
+    ours = run(attention(compiled, heads), spans, qkv.numpy().copy())
+    assert_array_equal(ours, run(attention(reference, heads), spans, qkv))
+
+
+@pytest.mark.parametrize(
+    "span", [Span(0, 17, [0]), Span(0, 1, [BLOCKS]), Span(0, 1, [-1]), Span(-1, 1, [0])]
+)
+def test_a_span_outside_the_cache_is_an_error(compiled, span):
+    heads = LAYOUTS[0]
+    with pytest.raises(ValueError, match=r"block|cache"):
+        run(attention(compiled, heads), [span], random_qkv(heads, span.length).numpy())

@@ -1,0 +1,77 @@
+import numpy as np
+import pytest
+import torch
+from numpy.testing import assert_allclose, assert_array_equal
+
+from shardmesh_worker.backends.interface import Weights
+
+DTYPES = [torch.bfloat16, torch.float16, torch.float32]
+SHAPES = [(1, 1), (7, 3), (33, 65), (129, 31), (200, 577), (35, 2500)]  # outputs, inputs
+ROW_COUNTS = [*range(20), 25, 37, 97, 200]
+
+
+def weights(outputs, inputs, dtype, bias=True):
+    matrix = (torch.randn(outputs, inputs) / inputs**0.5).to(dtype)
+    return Weights(matrix, torch.randn(outputs).to(dtype) if bias else None)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize(("outputs", "inputs"), SHAPES)
+def test_plain_and_gated_products_match_the_reference(compiled, reference, outputs, inputs, dtype):
+    gate, up = weights(outputs, inputs, dtype), weights(outputs, inputs, dtype, bias=False)
+    pairs = [
+        (compiled.linear(gate), reference.linear(gate)),
+        (compiled.linear(up), reference.linear(up)),
+        (compiled.gated_linear(gate, up), reference.gated_linear(gate, up)),
+        (compiled.gated_linear(up, gate), reference.gated_linear(up, gate)),
+    ]
+    for rows in ROW_COUNTS:
+        x = torch.randn(rows, inputs)
+        for ours, theirs in pairs:
+            assert_allclose(ours(x.numpy()), theirs(x), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("inputs", [77, 2500])
+def test_a_row_has_the_same_bits_in_any_batch_on_any_threads(compiled, one_thread, inputs, dtype):
+    gate, up = weights(150, inputs, dtype), weights(150, inputs, dtype)
+    x = torch.randn(max(ROW_COUNTS), inputs).numpy()
+    for make in (lambda on: on.linear(gate), lambda on: on.gated_linear(gate, up)):
+        alone, together = make(one_thread), make(compiled)
+        expected = np.concatenate([alone(row[None]) for row in x])
+        for rows in ROW_COUNTS:
+            assert_array_equal(together(x[:rows]), expected[:rows])
+
+
+def test_the_activation_survives_huge_inputs(compiled, reference):
+    identity = Weights(torch.eye(8))
+    x = torch.tensor([[-1e4, -200, -88, -20, 0, 20, 200, 1e4]])
+    ours = compiled.gated_linear(identity, identity)(x.numpy())
+    assert_allclose(ours, reference.gated_linear(identity, identity)(x), rtol=1e-5, atol=1e-20)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_lookup_returns_rows_exactly_and_zeros_for_other_ranks_ids(compiled, reference, dtype):
+    table = weights(131, 37, dtype, bias=False)
+    ids = np.arange(-3, 200)
+    assert_array_equal(compiled.linear(table).lookup(ids), reference.linear(table).lookup(ids))
+
+
+def test_every_finite_float16_weight_is_widened_exactly(compiled):
+    values = torch.arange(-(2**15), 2**15).to(torch.int16).view(torch.float16)
+    table = values[values.isfinite()].reshape(62, -1)
+    assert_array_equal(compiled.linear(Weights(table)).lookup(np.arange(62)), table.float())
+
+
+@pytest.mark.parametrize(("rows", "width"), [(1, 1), (3, 15), (17, 577), (100, 64)])
+def test_add_norm_matches_the_reference(compiled, reference, rows, width):
+    x, residual, scale = torch.randn(rows, width), torch.randn(rows, width), torch.randn(width)
+    our_residual = residual.numpy().copy()
+    ours = compiled.add_norm(scale, 1e-2)(x.numpy(), our_residual)
+    assert_allclose(ours, reference.add_norm(scale, 1e-2)(x, residual), rtol=1e-5, atol=1e-6)
+    assert_array_equal(our_residual, residual)
+
+
+def test_a_wrong_shape_is_an_error_and_not_a_stray_read(compiled):
+    with pytest.raises(ValueError, match="x does not match"):
+        compiled.linear(weights(4, 8, torch.float32))(np.zeros((2, 7), np.float32))
