@@ -72,9 +72,10 @@ struct KernelSet {
                  int64_t vocabulary, int64_t* tokens);
 };
 
-// Runs task(context, begin, end) over ranges that cover [0, count), and returns when all are done.
-using RangeTask = void (*)(const void* context, int64_t begin, int64_t end);
-void run_ranges(ThreadPool&, int64_t count, RangeTask task, const void* context);
+// Runs task(context, index) for each index below `count`, and returns when all are done.
+// A thread takes consecutive indices where it can, so a task may fetch for the next one.
+using Task = void (*)(const void* context, int64_t index);
+void run_tasks(ThreadPool&, int64_t count, Task task, const void* context);
 
 // The calling thread's working memory, valid until it asks again.
 float* thread_scratch(int64_t floats);

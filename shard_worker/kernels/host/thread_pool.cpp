@@ -1,15 +1,14 @@
 #include "thread_pool.h"
 
-#include <algorithm>
-
 #include "spin.h"
 
 namespace shardmesh {
 
 using namespace std::chrono_literals;
 
-ThreadPool::ThreadPool(int threads) : threads_(threads) {
-  for (int helper = 1; helper < threads; ++helper) helpers_.emplace_back([this] { serve(); });
+ThreadPool::ThreadPool(int threads) : shares_(threads) {
+  for (int helper = 1; helper < threads; ++helper)
+    helpers_.emplace_back([this, helper] { serve(helper); });
 }
 
 ThreadPool::~ThreadPool() {
@@ -21,35 +20,48 @@ ThreadPool::~ThreadPool() {
   for (auto& helper : helpers_) helper.join();
 }
 
-void ThreadPool::run(int64_t count, RangeTask task, const void* context) {
-  if (count <= 1 || threads_ == 1) return task(context, 0, count);
+void ThreadPool::run(int64_t count, Task task, const void* context) {
+  const int64_t threads = shares_.size();
+  if (count <= 1 || threads == 1) {
+    for (int64_t index = 0; index < count; ++index) task(context, index);
+    return;
+  }
   task_ = task;
   context_ = context;
-  count_ = count;
   unfinished_ = count;
-  unclaimed_ = count;
+  const auto boundary = [&](int64_t thread) { return (count * thread + threads - 1) / threads; };
+  for (int thread = 0; thread < threads; ++thread)
+    shares_[thread].assign(boundary(thread), boundary(thread + 1));
+  ++jobs_;
   if (sleepers_ > 0) {
     { const std::lock_guard lock(mutex_); }  // a helper that is falling asleep gets there first
     wake_.notify_all();
   }
-  work();
+  work(0);
   while (!spin_until([&] { return unfinished_ == 0; }, 2ms)) std::this_thread::sleep_for(50us);
 }
 
-// Ranges shrink as the work runs out: long ones stream memory well, short ones even out the end.
-void ThreadPool::work() {
-  for (int64_t left = unclaimed_; left > 0;) {
-    const int64_t size = std::max<int64_t>(1, left / (2 * threads_));
-    if (!unclaimed_.compare_exchange_weak(left, left - size)) continue;
-    // The job cannot change while this range is unfinished, so only now is it safe to read.
-    task_(context_, count_ - left, count_ - left + size);
-    unfinished_ -= size;
-    left = unclaimed_;
+std::optional<uint32_t> ThreadPool::Share::take(bool from_front) {
+  for (Range left = left_; left.begin < left.end;) {
+    const Range rest = from_front ? Range{left.begin + 1, left.end} : Range{left.begin, left.end - 1};
+    if (left_.compare_exchange_weak(left, rest)) return from_front ? left.begin : rest.end;
   }
+  return std::nullopt;
 }
 
-void ThreadPool::serve() {
-  const auto needed = [&] { return unclaimed_ > 0 || stopping_; };
+void ThreadPool::work(int thread) {
+  int64_t done = 0;
+  for (size_t offset = 0; offset < shares_.size(); ++offset) {
+    Share& share = shares_[(thread + offset) % shares_.size()];
+    // The job cannot change while a taken task is unfinished, so only then is it safe to read.
+    for (; const auto index = share.take(offset == 0); ++done) task_(context_, *index);
+  }
+  if (done) unfinished_ -= done;
+}
+
+void ThreadPool::serve(int thread) {
+  uint64_t seen = 0;
+  const auto needed = [&] { return jobs_ != seen || stopping_; };
   while (!stopping_) {
     if (!spin_until(needed, 300us)) {
       std::unique_lock lock(mutex_);
@@ -57,11 +69,12 @@ void ThreadPool::serve() {
       wake_.wait(lock, needed);
       --sleepers_;
     }
-    work();
+    seen = jobs_;
+    work(thread);
   }
 }
 
-void run_ranges(ThreadPool& pool, int64_t count, RangeTask task, const void* context) {
+void run_tasks(ThreadPool& pool, int64_t count, Task task, const void* context) {
   pool.run(count, task, context);
 }
 

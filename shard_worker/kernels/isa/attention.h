@@ -72,34 +72,39 @@ void rotate_and_cache(const Heads& heads, const TokenRun& run, const float* rota
   }
 }
 
-// `queries` is [dimension][Rows]; `scores` is [Rows][stride].
-template <int Rows>
-void score(const HeadCache& kv, const float* queries, int64_t blocks, float* scores,
-           int64_t stride) {
-  for (int64_t block = 0; block < blocks; ++block) {
-    const uint16_t* keys = kv.keys(block);
-    // Blocks are scattered, so the hardware cannot guess the next one.
-    const uint16_t* next = kv.values(smaller(block + 1, blocks - 1));
-    Vec sums[Rows][kBlockVectors] = {};
-    for (int64_t d = 0; d < kv.size; ++d) {
-      __builtin_prefetch(next + d * 2 * kBlockTokens, 0, 2);
-      Vec tokens[kBlockVectors];
-      SHARDMESH_UNROLL
-      for (int v = 0; v < kBlockVectors; ++v)
-        tokens[v] = widen(load<Halves>(keys + d * kBlockTokens + v * kLanes));
-      SHARDMESH_UNROLL
-      for (int row = 0; row < Rows; ++row) {
-        SHARDMESH_UNROLL
-        for (int v = 0; v < kBlockVectors; ++v)
-          sums[row][v] = multiply_add(splat(queries[d * Rows + row]), tokens[v], sums[row][v]);
-      }
-    }
+// Scores `Blocks` of a sequence's `total` blocks. `queries` is [dimension][Rows], and `scores` is
+// [Rows][all their tokens].
+template <int Rows, int Blocks>
+__attribute__((noinline)) void score(const HeadCache& kv, const float* queries, int64_t first,
+                                     int64_t total, float* scores) {
+  constexpr int kVectors = Blocks * kBlockVectors;
+  const uint16_t *keys[Blocks], *upcoming[Blocks];
+  for (int b = 0; b < Blocks; ++b) {
+    keys[b] = kv.keys(first + b);
+    upcoming[b] = kv.values(smaller(first + Blocks + b, total - 1));
+  }
+  Vec sums[Rows][kVectors] = {};
+  for (int64_t d = 0; d < kv.size; ++d) {
+    // Blocks may be scattered, so the hardware cannot guess the next ones.
+    SHARDMESH_UNROLL
+    for (int b = 0; b < Blocks; ++b) fetch(upcoming[b] + d * 2 * kBlockTokens);
+    Vec tokens[kVectors];
+    SHARDMESH_UNROLL
+    for (int v = 0; v < kVectors; ++v)
+      tokens[v] = widen(
+          load<Halves>(keys[v / kBlockVectors] + d * kBlockTokens + v % kBlockVectors * kLanes));
     SHARDMESH_UNROLL
     for (int row = 0; row < Rows; ++row) {
       SHARDMESH_UNROLL
-      for (int v = 0; v < kBlockVectors; ++v)
-        store(scores + row * stride + block * kBlockTokens + v * kLanes, sums[row][v]);
+      for (int v = 0; v < kVectors; ++v)
+        sums[row][v] = multiply_add(splat(queries[d * Rows + row]), tokens[v], sums[row][v]);
     }
+  }
+  SHARDMESH_UNROLL
+  for (int row = 0; row < Rows; ++row) {
+    SHARDMESH_UNROLL
+    for (int v = 0; v < kVectors; ++v)
+      store(scores + (row * total + first) * kBlockTokens + v * kLanes, sums[row][v]);
   }
 }
 
@@ -118,8 +123,9 @@ float exponentiate(float* scores, int64_t context, int64_t padded) {
 
 // Lanes past the head's size read what follows in the block, and are dropped.
 template <int Rows, int Vectors>
-void mix_values(const HeadCache& kv, const Query* queries, const float* weights, int64_t stride,
-                const float* totals, int64_t first_dimension) {
+__attribute__((noinline)) void mix_values(const HeadCache& kv, const Query* queries,
+                                          const float* weights, int64_t stride, const float* totals,
+                                          int64_t first_dimension) {
   const int64_t context = queries[Rows - 1].context;
   Vec sums[Rows][Vectors] = {};
   for (int64_t start = 0; start < context; start += kBlockTokens) {
@@ -158,13 +164,19 @@ void attend_tile(const HeadCache& kv, const Query* queries) {
   for (int row = 0; row < Rows; ++row)
     for (int64_t d = 0; d < kv.size; ++d) scaled[d * Rows + row] = queries[row].vector[d] * scale;
 
-  score<Rows>(kv, scaled, blocks, scores, padded);
+  constexpr int kVectors = smaller(4, kAccumulators / Rows / 2 * 2);
+  constexpr int kBlocks = larger(1, kVectors / kBlockVectors);
+  for (int64_t block = 0; block < blocks; block += kBlocks)
+    with_constant<kBlocks>(blocks - block, [&]<int Blocks>(Constant<Blocks>) {
+      score<Rows, Blocks>(kv, scaled, block, blocks, scores);
+    });
   float totals[Rows];
   for (int row = 0; row < Rows; ++row)
     totals[row] = exponentiate(scores + row * padded, queries[row].context, padded);
-  constexpr int kVectors = 4 * Rows <= kAccumulators && kLanes < 16 ? 4 : 2;
   for (int64_t d = 0; d < kv.size; d += kVectors * kLanes)
-    mix_values<Rows, kVectors>(kv, queries, scores, padded, totals, d);
+    with_constant<kVectors>(divide_up(kv.size - d, kLanes), [&]<int Vectors>(Constant<Vectors>) {
+      mix_values<Rows, Vectors>(kv, queries, scores, padded, totals, d);
+    });
 }
 
 // All queries of a run that share one KV head read it together.
@@ -191,13 +203,11 @@ void attend_run(const Heads& heads, const TokenRun& run, int64_t kv_head, const 
 
 void attend(ThreadPool& pool, const Heads& heads, const AttentionBatch& batch, float* qkv,
             uint16_t* cache, float* out) {
-  parallel(pool, batch.run_count, [&](int64_t begin, int64_t end) {
-    for (int64_t run = begin; run < end; ++run)
-      rotate_and_cache(heads, batch.runs[run], batch.rotations, qkv, cache);
+  parallel(pool, batch.run_count, [&](int64_t run) {
+    rotate_and_cache(heads, batch.runs[run], batch.rotations, qkv, cache);
   });
-  parallel(pool, heads.kvs * batch.run_count, [&](int64_t begin, int64_t end) {
-    for (int64_t task = begin; task < end; ++task)
-      attend_run(heads, batch.runs[task % batch.run_count], task / batch.run_count, qkv, cache, out);
+  parallel(pool, heads.kvs * batch.run_count, [&](int64_t task) {
+    attend_run(heads, batch.runs[task % batch.run_count], task / batch.run_count, qkv, cache, out);
   });
 }
 

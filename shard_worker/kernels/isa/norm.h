@@ -23,8 +23,9 @@ void add_norm_row(const float* x, float* residual, const float* weight, float ep
 
 void add_norm(ThreadPool& pool, const float* x, float* residual, const float* weight, float epsilon,
               int64_t rows, int64_t width, float* out) {
-  parallel(pool, divide_up(rows, kNormRowsPerTask), [&](int64_t begin, int64_t end) {
-    for (int64_t row = begin * kNormRowsPerTask; row < smaller(rows, end * kNormRowsPerTask); ++row)
+  parallel(pool, divide_up(rows, kNormRowsPerTask), [&](int64_t task) {
+    const int64_t first = task * kNormRowsPerTask;
+    for (int64_t row = first; row < smaller(rows, first + kNormRowsPerTask); ++row)
       add_norm_row(x + row * width, residual + row * width, weight, epsilon, width,
                    out + row * width);
   });

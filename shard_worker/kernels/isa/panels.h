@@ -54,9 +54,8 @@ void pack(ThreadPool& pool, const Matrix& matrix, const void* first, const void*
           const float* first_bias, const float* second_bias) {
   with_panel_type(matrix.type, [&]<typename Panel>(Panel) {
     using Weight = typename Panel::Weight;
-    parallel(pool, matrix.panel_count, [&](int64_t begin, int64_t end) {
-      for (int64_t column = begin * kPanelWidth; column < end * kPanelWidth; ++column) {
-        const int64_t panel = column / kPanelWidth;
+    parallel(pool, matrix.panel_count, [&](int64_t panel) {
+      for (int64_t column = panel * kPanelWidth; column < (panel + 1) * kPanelWidth; ++column) {
         const int half = column / kLanes % 2, lane = column % kLanes;
         const int64_t output = matrix.gated ? panel * kLanes + lane : column;
         if (output >= matrix.outputs) continue;

@@ -9,10 +9,12 @@ namespace {
 
 // Narrow vectors take two panels a tile, and so fewer rows.
 constexpr int kTileRows = kLanes > 4 ? kAccumulators / 2 : 6;
+// The panels of one task. With the widest vectors one keeps up with memory, and streams best.
+constexpr int kStripPanels = kLanes < 16 ? 2 : 1;
 // Rows that pass over the weights together; their inputs should stay in the L2 cache.
 constexpr int64_t kBandRows = 96;
 constexpr int64_t kCacheLine = 64;
-constexpr int64_t kStreamingAhead = 1024;
+constexpr int64_t kStreamingAhead = 2048;
 
 template <typename Panel>
 constexpr int64_t kInputBytes = kPanelWidth * sizeof(typename Panel::Weight);
@@ -52,13 +54,14 @@ __attribute__((noinline)) void multiply_tile(const Matrix& matrix, int64_t panel
   const int64_t inputs = matrix.inputs;
   const auto* weights = panel_at<Panel>(matrix, panel);
   const char* next = reinterpret_cast<const char*>(weights) + prefetch.ahead;
+  const bool past_caches = Rows == 1 && prefers_fetching_past_caches();
   Vec sums[Rows][2 * Panels] = {};
 #pragma GCC unroll 2
   for (int64_t k = 0; k < inputs; ++k, x += Rows, weights += kPanelWidth) {
     SHARDMESH_UNROLL
     for (int p = 0; p < Panels; ++p)
       for (int line = 0; line < kInputBytes<Panel>; line += kCacheLine)
-        __builtin_prefetch(next + p * inputs * kInputBytes<Panel> + line, 0, 2);
+        fetch(next + p * inputs * kInputBytes<Panel> + line, past_caches);
     next += prefetch.step;
     Vec columns[2 * Panels];
     SHARDMESH_UNROLL
@@ -84,22 +87,23 @@ __attribute__((noinline)) void multiply_tile(const Matrix& matrix, int64_t panel
                   out + row * matrix.outputs);
 }
 
-// Multiplies some tiles by two panels. Several tiles share out the fetching of the next two.
-// A single tile is bound by memory, and must not fetch what another thread may be the one to use.
+// Multiplies some tiles by a strip of panels. Several tiles share out the fetching of the next
+// strip. A single tile is bound by memory, and fetches only just ahead of itself.
 template <typename Panel>
-void multiply_pair(const Matrix& matrix, int64_t panel, const Tiling& tiling, int64_t first_tile,
-                   int64_t tiles, const float* x, float* out) {
-  const int64_t share = divide_up(kInputBytes<Panel>, tiles);
-  int64_t ahead = tiles == 1 ? kStreamingAhead : 2 * kInputBytes<Panel> * matrix.inputs;
+void multiply_strip(const Matrix& matrix, int64_t panel, const Tiling& tiling, int64_t first_tile,
+                    int64_t tiles, const float* x, float* out) {
+  Prefetch prefetch = {kStripPanels * kInputBytes<Panel> * matrix.inputs,
+                       divide_up(kInputBytes<Panel>, tiles)};
+  if (tiles == 1) prefetch.ahead = kStreamingAhead;
   for (int64_t tile = first_tile; tile < first_tile + tiles; ++tile) {
     const int64_t row = tiling.first_row(tile);
     with_constant<kTileRows>(tiling.height(tile), [&]<int Rows>(Constant<Rows>) {
-      constexpr int kPanels = 4 * Rows <= kAccumulators ? 2 : 1;
-      for (int p = 0; p < 2; p += kPanels)
+      constexpr int kPanels = 4 * Rows <= kAccumulators ? kStripPanels : 1;
+      for (int p = 0; p < kStripPanels; p += kPanels)
         multiply_tile<Panel, Rows, kPanels>(matrix, panel + p, x + row * matrix.inputs,
-                                            {ahead, share}, out + row * matrix.outputs);
+                                            prefetch, out + row * matrix.outputs);
     });
-    ahead += share * matrix.inputs;
+    prefetch.ahead += prefetch.step * matrix.inputs;
   }
 }
 
@@ -107,15 +111,13 @@ void multiply_pair(const Matrix& matrix, int64_t panel, const Tiling& tiling, in
 const float* interleave(ThreadPool& pool, const Tiling& tiling, const float* x, int64_t inputs) {
   if (tiling.rows == 1) return x;
   float* interleaved = thread_scratch(tiling.rows * inputs);
-  parallel(pool, tiling.tiles, [&](int64_t begin, int64_t end) {
-    for (int64_t tile = begin; tile < end; ++tile) {
-      const int64_t offset = tiling.first_row(tile) * inputs;
-      with_constant<kTileRows>(tiling.height(tile), [&]<int Rows>(Constant<Rows>) {
-        for (int64_t k = 0; k < inputs; ++k)
-          for (int row = 0; row < Rows; ++row)
-            interleaved[offset + k * Rows + row] = x[offset + row * inputs + k];
-      });
-    }
+  parallel(pool, tiling.tiles, [&](int64_t tile) {
+    const int64_t offset = tiling.first_row(tile) * inputs;
+    with_constant<kTileRows>(tiling.height(tile), [&]<int Rows>(Constant<Rows>) {
+      for (int64_t k = 0; k < inputs; ++k)
+        for (int row = 0; row < Rows; ++row)
+          interleaved[offset + k * Rows + row] = x[offset + row * inputs + k];
+    });
   });
   return interleaved;
 }
@@ -124,15 +126,13 @@ void product(ThreadPool& pool, const Matrix& matrix, const float* x, int64_t row
   if (rows == 0) return;
   const Tiling tiling(rows, kTileRows);
   const Tiling bands(tiling.tiles, kBandRows / kTileRows);
-  const int64_t pairs = matrix.panel_count / 2;
+  const int64_t strips = matrix.panel_count / kStripPanels;
   x = interleave(pool, tiling, x, matrix.inputs);
   with_panel_type(matrix.type, [&]<typename Panel>(Panel) {
-    parallel(pool, bands.tiles * pairs, [&](int64_t begin, int64_t end) {
-      for (int64_t task = begin; task < end; ++task) {
-        const int64_t band = task / pairs;
-        multiply_pair<Panel>(matrix, 2 * (task % pairs), tiling, bands.first_row(band),
-                             bands.height(band), x, out);
-      }
+    parallel(pool, bands.tiles * strips, [&](int64_t task) {
+      const int64_t band = task / strips;
+      multiply_strip<Panel>(matrix, task % strips * kStripPanels, tiling, bands.first_row(band),
+                            bands.height(band), x, out);
     });
   });
 }

@@ -84,9 +84,8 @@ int64_t sample_row(const float* logits, int64_t count, const Sampling& sampling)
 
 void sample(ThreadPool& pool, const float* logits, const Sampling* samplings, int64_t rows,
             int64_t vocabulary, int64_t* tokens) {
-  parallel(pool, rows, [&](int64_t begin, int64_t end) {
-    for (int64_t row = begin; row < end; ++row)
-      tokens[row] = sample_row(logits + row * vocabulary, vocabulary, samplings[row]);
+  parallel(pool, rows, [&](int64_t row) {
+    tokens[row] = sample_row(logits + row * vocabulary, vocabulary, samplings[row]);
   });
 }
 

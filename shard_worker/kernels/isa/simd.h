@@ -131,14 +131,25 @@ SHARDMESH_INLINE Vec exponential(Vec x) {
   return x < -80.f ? Vec{} : result;
 }
 
-template <typename Task>
-void parallel(ThreadPool& pool, int64_t count, const Task& task) {
-  run_ranges(
-      pool, count,
-      [](const void* context, int64_t begin, int64_t end) {
-        (*static_cast<const Task*>(context))(begin, end);
-      },
-      &task);
+// For memory that is read once, AMD's cores are fastest with a fetch that skips the outer caches.
+inline bool prefers_fetching_past_caches() {
+#if defined(__x86_64__)
+  return __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
+}
+
+SHARDMESH_INLINE void fetch(const void* address, bool past_caches = false) {
+  past_caches ? __builtin_prefetch(address, 0, 0) : __builtin_prefetch(address, 0, 2);
+}
+
+template <typename Body>
+void parallel(ThreadPool& pool, int64_t count, const Body& body) {
+  const Task task = [](const void* context, int64_t index) {
+    (*static_cast<const Body*>(context))(index);
+  };
+  run_tasks(pool, count, task, &body);
 }
 
 template <int N>
