@@ -1,0 +1,60 @@
+import os
+import shutil
+
+import pytest
+from hypothesis import settings
+
+pytest.register_assert_rewrite("tests.support")
+
+from tests.support import checkpoints  # noqa: E402
+from tests.support.mesh import serving  # noqa: E402
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=300)
+settings.load_profile("seeded")
+
+
+def _fail_if_skipped_in_ci(report):
+    if report.skipped and os.environ.get("CI"):
+        report.outcome = "failed"
+        report.longrepr = f"CI must run every test. {report.longrepr[-1]}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return _fail_if_skipped_in_ci((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return _fail_if_skipped_in_ci((yield))
+
+
+@pytest.fixture(scope="session")
+def tied_model(tmp_path_factory):
+    return checkpoints.save_tied_model(tmp_path_factory.mktemp("tied"))
+
+
+@pytest.fixture(scope="session")
+def untied_model(tmp_path_factory):
+    return checkpoints.save_untied_model(tmp_path_factory.mktemp("untied"))
+
+
+@pytest.fixture
+def model_copy(tied_model, tmp_path):
+    return shutil.copytree(tied_model, tmp_path / "a model")
+
+
+@pytest.fixture(scope="session")
+def shared_mesh(tied_model):
+    with serving(tied_model, "-tp", 2, "--served-model-name", "org/tiny") as running:
+        yield running
+
+
+@pytest.fixture
+def mesh(shared_mesh):
+    """The tied model on two shards. No test may harm it, or leave work or blocks behind."""
+    yield shared_mesh
+    shared_mesh.wait_until_idle()
+    assert shared_mesh.group().epoch == 1
+    assert "Traceback" not in shared_mesh.serve.log

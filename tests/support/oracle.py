@@ -1,0 +1,38 @@
+"""What transformers computes in float32."""
+
+import functools
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+TOLERANCE = 0.05
+
+
+@functools.cache
+def model_of(location):
+    return AutoModelForCausalLM.from_pretrained(location, dtype=torch.float32)
+
+
+@functools.cache
+def tokenizer_of(location):
+    return AutoTokenizer.from_pretrained(location)
+
+
+@torch.inference_mode()
+def logits_of(location, prompt, answer):
+    """A row for each token of the answer, given all tokens before it."""
+    ids = torch.tensor([prompt + answer[:-1]])
+    return model_of(location)(ids, logits_to_keep=len(answer)).logits[0]
+
+
+def assert_matches_transformers(location, prompt, reply):
+    """`reply` is greedy, with alternatives. Another token may win only in a near tie."""
+    rows = logits_of(location, prompt, reply.token_ids).log_softmax(-1)
+    assert [entry.token_id for entry in reply.logprobs] == reply.token_ids
+    for row, entry in zip(rows, reply.logprobs, strict=True):
+        assert row.max() - row[entry.token_id] <= TOLERANCE
+        assert entry.top
+        for option, expected in zip(entry.top, row.topk(len(entry.top)).values, strict=True):
+            assert abs(option.logprob - expected) <= TOLERANCE
+        for option in (entry, *entry.top):
+            assert abs(option.logprob - row[option.token_id]) <= TOLERANCE

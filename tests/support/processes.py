@@ -1,0 +1,96 @@
+"""The `shardmesh` command, run as users run it."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+
+SHARDMESH = str(Path(sys.executable).with_name("shardmesh"))
+PATIENCE = 120  # only a failing test waits this long
+
+
+def environment(extra=None):
+    """Without settings of the developer's that would reach the services."""
+    kept = {k: v for k, v in os.environ.items() if not k.startswith(("SHARDMESH_", "OTEL_"))}
+    return kept | {"CUDA_VISIBLE_DEVICES": ""} | (extra or {})
+
+
+def eventually(condition, what, seconds=PATIENCE):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"Gave up waiting for {what}"
+        time.sleep(0.05)
+    return result
+
+
+def run(*arguments, env=None, input="", command=(SHARDMESH,)):
+    return subprocess.run(
+        [*command, *map(str, arguments)],
+        env=environment(env),
+        input=input,
+        capture_output=True,
+        text=True,
+        timeout=PATIENCE,
+    )
+
+
+def refusal(*arguments, **options):
+    """The message of a command that must fail, as one line."""
+    result = run(*arguments, **options)
+    assert result.returncode > 0, result.stderr
+    assert "Traceback" not in result.stderr, result.stderr
+    return " ".join(result.stderr.replace("│", " ").split())
+
+
+def is_running(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+class Service:
+    """A command in the background. Leaving its `with` block ends it and its children."""
+
+    def __init__(self, *arguments, env=None, command=(SHARDMESH,), cwd=None):
+        handle, self._log_file = tempfile.mkstemp(prefix="shardmesh-test-")
+        self.process = psutil.Popen(
+            [*command, *map(str, arguments)],
+            env=environment(env),
+            cwd=cwd,
+            stdin=subprocess.DEVNULL,
+            stdout=handle,
+            stderr=handle,
+            start_new_session=True,
+        )
+        os.close(handle)
+
+    @property
+    def log(self):
+        return Path(self._log_file).read_text(errors="replace")
+
+    def family(self):
+        return [self.process, *self.process.children(recursive=True)]
+
+    def wait_for_log(self, text):
+        eventually(lambda: text in self.log or self.process.poll() is not None, repr(text))
+        assert text in self.log, self.log
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        if self.process.poll() is None:
+            family = self.family()
+            self.process.terminate()
+            try:
+                self.process.wait(30)
+            finally:
+                for survivor in filter(is_running, family):
+                    survivor.kill()
+        print(self.log)  # pytest shows it beside a failure
+        os.unlink(self._log_file)
