@@ -25,32 +25,9 @@ if(NOT Python_Development.Module_FOUND)
   skip_kernels("Python's headers were not found")
 endif()
 find_package(nanobind CONFIG REQUIRED)
-find_package(Threads REQUIRED)
-
-set(CMAKE_CXX_STANDARD 20)
-set(CMAKE_POSITION_INDEPENDENT_CODE ON)
-set(source shard_worker/kernels)
 
 nanobind_add_module(_kernels NOMINSIZE
-  ${source}/host/module.cpp ${source}/host/thread_pool.cpp ${source}/host/exchange.cpp)
-target_link_libraries(_kernels PRIVATE Threads::Threads)
-
-function(add_kernel_set name lanes registers)
-  string(TOUPPER ${name} upper)
-  add_library(${name} OBJECT ${source}/isa/kernel_set.cpp)
-  target_compile_definitions(${name} PRIVATE
-    SHARDMESH_${upper} SHARDMESH_ISA=${name} SHARDMESH_LANES=${lanes} SHARDMESH_REGISTERS=${registers})
-  # Contraction could differ between tile shapes, and a row's result would depend on its batch.
-  target_compile_options(${name} PRIVATE -O3 -ffp-contract=off -fno-math-errno -Wall ${ARGN})
-  target_link_libraries(_kernels PRIVATE ${name})
-endfunction()
-
-add_kernel_set(baseline 4 16)
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  add_kernel_set(avx2 8 16 -mavx2 -mfma -mf16c)
-  add_kernel_set(avx512 16 32 -mavx512f -mfma -mf16c)
-elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
-  add_kernel_set(neon 4 32)
-endif()
-
+  shard_worker/kernels/host/module.cpp shard_worker/kernels/host/exchange.cpp)
+include(shard_worker/kernels/kernels.cmake)
+add_kernels(_kernels)
 install(TARGETS _kernels LIBRARY DESTINATION shardmesh_worker)

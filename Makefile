@@ -4,7 +4,7 @@ ARGS ?=
 
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
-KERNELS := CMakeLists.txt $(wildcard shard_worker/kernels/*.h shard_worker/kernels/*/*)
+KERNELS := CMakeLists.txt $(wildcard shard_worker/kernels/*.* shard_worker/kernels/*/*)
 
 .PHONY: demo serve test test-install lint bench protos
 

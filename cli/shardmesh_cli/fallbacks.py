@@ -10,7 +10,7 @@ from shardmesh_cli.vllm_flags import FOREIGN_FLAGS, accept_foreign_flag
 
 
 def fill_from_environment_and_file(
-    app: App, commands: tuple[str, ...], arguments: ArgumentCollection
+    root: App, _command: App, _names: tuple[str, ...], arguments: ArgumentCollection
 ) -> None:
     flags = _flags(arguments)
     for name, argument in flags.items():
@@ -20,7 +20,7 @@ def fill_from_environment_and_file(
     in_file: dict[str, str] = {}
     if "config" in flags and flags["config"].tokens:
         file = flags["config"].tokens[-1].value
-        in_file = read_config(Path(file), _flags_of_all_commands(app))
+        in_file = read_config(Path(file), _flags_of_all_commands(root))
         for name, value in in_file.items():
             if name in flags and not flags[name].tokens:
                 flags[name].append(Token(keyword=name, value=value, source=file))

@@ -1,5 +1,6 @@
 """Parses the command line, and turns an operator's mistake into a message."""
 
+import functools
 import importlib.metadata
 import sys
 from collections.abc import Callable
@@ -29,10 +30,10 @@ def create_app() -> App:
         "and a key of the --config file.",
         help_format="plaintext",
         version=lambda: importlib.metadata.version("shardmesh"),
-        config=fill_from_environment_and_file,
         default_parameter=Parameter(negative_iterable=()),
         result_action="return_none",
     )
+    app.config = functools.partial(fill_from_environment_and_file, app)
     for order, command in enumerate(_COMMANDS):
         app.command(command, sort_key=order)
     return app

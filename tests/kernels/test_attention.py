@@ -10,11 +10,11 @@ from shardmesh_worker.backends.interface import Span
 
 BLOCKS = 64
 LAYOUTS = [
-    Heads(range(0, 1), 1, 2),
-    Heads(range(0, 9), 3, 64),
+    Heads(range(1), 1, 2),
+    Heads(range(9), 3, 64),
     Heads(range(5, 9), 3, 64),  # starts in the middle of a group
     Heads(range(2, 4), 3, 10),  # one query for each of two KV heads
-    Heads(range(0, 14), 14, 80),
+    Heads(range(14), 14, 80),
     Heads(range(3, 8), 1, 128),
 ]
 

@@ -44,6 +44,21 @@ def _given(data: Any) -> Any:
     }
 
 
+def _with_plain_content(message: Any) -> Any:
+    """Join content that comes as text parts. Any other kind stays, to be refused."""
+    parts = message.get("content") if isinstance(message, dict) else None
+    if not isinstance(parts, list):
+        return message
+    texts = [
+        part["text"]
+        for part in parts
+        if isinstance(part, dict)
+        and part.get("type") == "text"
+        and isinstance(part.get("text"), str)
+    ]
+    return message | {"content": "\n".join(texts)} if len(texts) == len(parts) else message
+
+
 class _StreamOptions(Strict):
     include_usage: bool = False
 
@@ -90,7 +105,7 @@ class ChatBody(Body):
     def _plain_messages(cls, messages: object) -> object:
         if not isinstance(messages, list) or len(messages) > MAX_MESSAGES:
             return messages
-        return [_given(message) for message in messages]
+        return [_with_plain_content(_given(message)) for message in messages]
 
     def request(self) -> Request:
         if self.top_logprobs and not self.logprobs:

@@ -1,0 +1,110 @@
+// Compares every kernel set that this processor can run with the baseline, which the Python tests
+// compare with the reference. It needs no Python, so it also runs under an emulator or a sanitizer.
+#include <cstdio>
+#include <random>
+
+#include "host/instruction_sets.h"
+#include "host/step_layout.h"
+#include "host/thread_pool.h"
+
+using namespace shardmesh;
+using Floats = std::vector<float>;
+
+namespace {
+
+// Runs each kernel on the same awkward shapes and random numbers, and collects all outputs.
+class Trial {
+ public:
+  explicit Trial(const KernelSet& set) : set_(set) {
+    for (WeightType type : {WeightType::bfloat16, WeightType::float16, WeightType::float32})
+      for (bool gated : {false, true}) products(type, gated);
+    norm();
+    for (const Heads& heads : {Heads{1, 1, 2, 1, 0}, {4, 2, 64, 3, 2}, {7, 1, 74, 7, 0}})
+      attention(heads);
+    sampling();
+  }
+
+  Floats results;
+
+ private:
+  Floats random(int64_t count) {
+    Floats values(count);
+    for (float& value : values) value = std::uniform_real_distribution<float>(-1, 1)(generator_);
+    return values;
+  }
+
+  void keep(const Floats& values) { results.insert(results.end(), values.begin(), values.end()); }
+
+  void products(WeightType type, bool gated) {
+    const int64_t outputs = 71, inputs = 37, halves = type == WeightType::float32 ? 2 : 1;
+    // Bits that are numbers of moderate size in all three types.
+    std::vector<uint16_t> weights(2 * outputs * inputs * halves);
+    for (uint16_t& bits : weights) bits = 0x3c00 | (generator_() & 0x83ff);
+    const int64_t panels = 2 * (1 + (outputs - 1) / (set_.lanes * (gated ? 2 : 4)));
+    std::vector<uint16_t> packed(panels * 2 * set_.lanes * inputs * halves);
+    Floats packed_bias(panels * 2 * set_.lanes), bias = random(outputs);
+    const Matrix matrix = {packed.data(), packed_bias.data(), panels, outputs, inputs, type, gated};
+    set_.pack(pool_, matrix, weights.data(), gated ? &weights[weights.size() / 2] : nullptr,
+              bias.data(), nullptr);
+    for (int64_t rows : {1, 2, 3, 4, 5, 6, 7, 12, 13, 101}) {
+      Floats out(rows * outputs);
+      set_.product(pool_, matrix, random(rows * inputs).data(), rows, out.data());
+      keep(out);
+    }
+    if (gated) return;
+    const int64_t ids[] = {-1, 0, 13, 70, 71};
+    Floats out(5 * inputs);
+    set_.lookup(matrix, ids, 5, out.data());
+    keep(out);
+  }
+
+  void norm() {
+    const int64_t rows = 19, width = 37;
+    Floats x = random(rows * width), residual = random(rows * width), out(rows * width);
+    set_.add_norm(pool_, x.data(), residual.data(), random(width).data(), 1e-5f, rows, width,
+                  out.data());
+    keep(out);
+  }
+
+  void attention(const Heads& heads) {
+    const std::vector<int32_t> blocks = {5, 0, 3, 1, 2, 4};
+    std::vector<uint16_t> cache(blocks.size() * heads.kvs * 2 * kBlockTokens * heads.size);
+    const Floats frequencies = random(heads.size / 2);
+    int64_t start = 0;
+    for (int64_t count : {1, 16, 2, 70, 1}) {
+      const StepLayout step({{start, count, blocks}}, frequencies);
+      Floats qkv = random(count * (heads.queries + 2 * heads.kvs) * heads.size);
+      Floats out(count * heads.queries * heads.size);
+      set_.attend(pool_, heads, step.batch(), qkv.data(), cache.data(), out.data());
+      keep(out);
+      start += count;
+    }
+  }
+
+  void sampling() {
+    const Sampling rows[] = {{0, 0, 1, 0, 1}, {1, 0, 1, 0, 2}, {0.1f, 50, 0.9f, 0.1f, 3}};
+    int64_t tokens[3];
+    set_.sample(pool_, random(3 * 1001).data(), rows, 3, 1001, tokens);
+    keep(Floats(tokens, tokens + 3));
+  }
+
+  const KernelSet& set_;
+  ThreadPool pool_{3};
+  std::mt19937 generator_;
+};
+
+}  // namespace
+
+// Prints each set's name and its largest difference.
+int main() {
+  const Floats expected = Trial(isa::baseline).results;
+  for (const KernelSet* set : usable_kernel_sets()) {
+    const Floats actual = Trial(*set).results;
+    float worst = 0;
+    for (size_t i = 0; i < expected.size(); ++i) {
+      const float error = std::abs(actual[i] - expected[i]) / (1 + std::abs(expected[i]));
+      if (error > worst || std::isnan(error)) worst = error;
+    }
+    std::printf("%s %g\n", set->name, worst);
+  }
+}

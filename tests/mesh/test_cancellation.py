@@ -1,0 +1,64 @@
+"""Each request here would run for minutes. The mesh fixture checks that all its work is freed."""
+
+import asyncio
+import contextlib
+import json
+
+import pytest
+
+from shardmesh import AsyncClient, DeadlineExceededError
+from tests.support.mesh import ENDLESS, Mesh
+from tests.support.processes import eventually
+
+
+def wait_until_running(mesh):
+    eventually(lambda: mesh.group().running == 1, "the request to run")
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_an_http_client_disconnects(mesh, stream):
+    body = {"prompt": "hi", "max_tokens": ENDLESS.max_tokens, "ignore_eos": True, "stream": stream}
+    with contextlib.closing(mesh.connect()) as connection:
+        connection.request("POST", "/v1/completions", json.dumps(body))
+        wait_until_running(mesh)
+
+
+def test_a_stream_is_left(mesh):
+    for _ in mesh.client.stream("hi", ENDLESS):
+        wait_until_running(mesh)
+        break
+
+
+def test_a_deadline_passes(mesh):
+    with pytest.raises(DeadlineExceededError):
+        mesh.client.generate("hi", ENDLESS, timeout=0.5)
+    with pytest.raises(DeadlineExceededError):
+        list(mesh.client.stream("hi", ENDLESS, timeout=0.5))
+
+
+def test_a_deadline_passes_in_the_middle_of_a_prompt(mesh):
+    with pytest.raises(DeadlineExceededError):
+        mesh.client.generate([7] * 120_000, timeout=0.5)
+
+
+def test_running_and_waiting_tasks_are_cancelled(mesh):
+    async def cancel_a_crowd():
+        async with AsyncClient(mesh.grpc) as client:
+            tasks = [asyncio.create_task(client.generate([5], ENDLESS)) for _ in range(300)]
+            await asyncio.to_thread(eventually, lambda: mesh.group().waiting >= 44, "a queue")
+            for task in tasks:
+                task.cancel()
+            await asyncio.to_thread(mesh.wait_until_idle)
+
+    asyncio.run(cancel_a_crowd())
+
+
+def test_a_router_dies(mesh):
+    with Mesh() as second:
+        second.scheduler = mesh.scheduler
+        router = second.start("router")
+        second.wait_until_ready()
+        chunks = second.client.stream("hi", ENDLESS)
+        next(chunks)
+        router.process.kill()
+        mesh.wait_until_idle()

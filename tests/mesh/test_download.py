@@ -1,0 +1,29 @@
+import re
+import shutil
+
+from shardmesh_common.addresses import free_ports
+from tests.support.hub import NAME, hub_with
+from tests.support.mesh import greedy, serving
+from tests.support.processes import refusal
+
+
+def test_a_model_downloads_once_with_progress_and_then_needs_no_hub(untied_model, tmp_path):
+    folder = shutil.copytree(untied_model, tmp_path / "published")
+    (folder / "consolidated.safetensors").write_text("a second copy, as some models have")
+    variables = {"HF_HUB_CACHE": str(tmp_path / "cache"), "HF_HUB_DISABLE_IMPLICIT_TOKEN": "1"}
+    with hub_with(folder) as (address, sent):
+        variables["HF_ENDPOINT"] = address
+        with serving(NAME, "-tp", 2, env=variables) as mesh:
+            answer = mesh.client.generate("the", greedy(10)).token_ids
+            shares = [int(n) for n in re.findall(rf"Downloading {NAME}: (\d+)%", mesh.serve.log)]
+            assert "is loading: " in mesh.serve.log
+        listen = f"--listen=127.0.0.1:{free_ports(1)[0]}"
+        assert "Check the name" in refusal("scheduler", "org/typo", listen, env=variables)
+
+    assert shares == sorted(shares)
+    assert any(0 < share < 100 for share in shares)
+    weights = sorted(name for name in sent if name.endswith(".safetensors"))
+    assert weights == sorted(file.name for file in untied_model.glob("*.safetensors"))
+    with serving(NAME, "-tp", 2, env=variables) as mesh:
+        assert "Using the cached copy" in mesh.serve.log
+        assert mesh.client.generate("the", greedy(10)).token_ids == answer

@@ -1,0 +1,125 @@
+"""Starting in any order, failing with a cause, and stopping without a trace."""
+
+import os
+import signal
+import socket
+from pathlib import Path
+
+import psutil
+import pytest
+
+from shardmesh import UnavailableError
+from tests.support.mesh import ENDLESS, Mesh, greedy, serving
+from tests.support.processes import SHARDMESH, eventually, is_running
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=repr)
+def test_stopping_serve_in_the_middle_of_a_stream_leaves_nothing(tied_model, tmp_path, number):
+    with serving(tied_model, "-tp", 2, env={"TMPDIR": str(tmp_path)}) as mesh:
+        chunks = mesh.client.stream("hi", ENDLESS)
+        next(chunks)
+        family = mesh.serve.family()
+        assert len(family) == 6
+        mapped = {region.path for process in family for region in process.memory_maps()}
+        os.killpg(mesh.serve.process.pid, number)  # as a terminal sends Ctrl-C
+
+        with pytest.raises(UnavailableError):
+            list(chunks)
+        assert mesh.serve.process.wait(30) == (-number if number == signal.SIGKILL else 0)
+        eventually(lambda: not any(map(is_running, family)), "all processes to end", seconds=15)
+        for port in mesh.ports:
+            socket.create_server(("127.0.0.1", port)).close()
+        assert not [p for p in mapped if p.startswith("/dev/shm") and Path(p).exists()]
+        assert not [path for path in tmp_path.rglob("*") if path.is_file()]
+        assert "Traceback" not in mesh.serve.log
+
+
+def test_killing_serve_while_it_starts_leaves_nothing(tied_model):
+    with Mesh() as mesh:
+        serve = mesh.start("serve", tied_model, "-tp", 2)
+        family = eventually(lambda: len(now := serve.family()) == 6 and now, "the ranks")
+        serve.process.kill()
+        eventually(lambda: not any(map(is_running, family)), "all processes to end", seconds=15)
+
+
+def test_services_start_in_any_order_and_the_scheduler_may_restart(tied_model):
+    with Mesh() as mesh:
+        mesh.start("worker")
+        mesh.start("router").wait_for_log("Listening")
+        eventually(lambda: "No scheduler answers" in mesh.http("/health")[1], "the reason")
+        assert mesh.http("/health")[0] == 503
+
+        scheduler = mesh.start("scheduler", tied_model, "-tp", 2)
+        eventually(lambda: "1 of the 2 ranks" in mesh.http("/health")[1], "the diagnosis")
+        with pytest.raises(UnavailableError, match=f"worker --scheduler {mesh.scheduler}"):
+            mesh.client.generate("hi")
+        assert [diagnosis.code for diagnosis in mesh.status().diagnoses] == ["rank-missing"]
+
+        mesh.start("worker")
+        mesh.wait_until_ready()
+        answer = mesh.client.generate("hi", greedy(20)).token_ids
+        chunks = mesh.client.stream("hi", ENDLESS)
+        next(chunks)
+        scheduler.process.kill()
+        with pytest.raises(UnavailableError, match="No scheduler answers"):
+            list(chunks)
+
+        mesh.start("scheduler", tied_model, "-tp", 2)
+        mesh.wait_until_ready()
+        assert mesh.client.generate("hi", greedy(20)).token_ids == answer
+
+
+@pytest.mark.parametrize(
+    ("number", "cause"),
+    [(signal.SIGKILL, "killed by SIGKILL"), (signal.SIGSTOP, "stopped answering")],
+    ids=["killed", "frozen"],
+)
+def test_a_lost_rank_is_named_and_its_group_forms_again(tied_model, number, cause):
+    with serving(tied_model, "-tp", 2) as mesh:
+        answer = mesh.client.generate("hi", greedy(20)).token_ids
+        chunks = mesh.client.stream("hi", ENDLESS, timeout=60)
+        next(chunks)
+        victim = psutil.Process(mesh.group().ranks[1].pid)
+        victim.send_signal(number)
+        with pytest.raises(UnavailableError, match=f"pid {victim.pid} .*{cause}"):
+            list(chunks)
+
+        eventually(lambda: mesh.http("/health")[0] == 200, "a new group")
+        assert not is_running(victim)
+        assert mesh.client.generate("hi", greedy(20)).token_ids == answer
+
+
+def test_spare_ranks_form_a_second_group_that_shares_the_load(tied_model):
+    with Mesh() as mesh:
+        mesh.start("scheduler", tied_model)
+        mesh.start("router")
+        mesh.start("worker", "--ranks", 2)
+        eventually(lambda: [g.state for g in mesh.status().groups] == ["serving"] * 2, "groups")
+        mesh.wait_until_ready()
+        streams = [mesh.client.stream("hi", ENDLESS) for _ in range(4)]
+        for stream in streams:
+            next(stream)
+        assert [group.running for group in mesh.status().groups] == [2, 2]
+
+
+def test_serve_ends_when_one_of_its_services_does(tied_model):
+    with serving(tied_model) as mesh:
+        family = mesh.serve.family()
+        psutil.Process(mesh.status().scheduler.pid).kill()
+        assert mesh.serve.process.wait(30) == 1
+        assert "The scheduler was killed" in mesh.serve.log
+        eventually(lambda: not any(map(is_running, family)), "all processes to end", seconds=15)
+
+
+def test_only_ranks_load_torch_and_only_loopback_is_listened_on(mesh):
+    family = mesh.serve.family()
+    with_torch = {p.pid for p in family if any("libtorch" in m.path for m in p.memory_maps())}
+    assert with_torch == {rank.pid for rank in mesh.group().ranks}
+    hosts = {c.laddr.ip for p in family for c in p.net_connections() if c.status == "LISTEN"}
+    assert {host.removeprefix("::ffff:") for host in hosts} == {"127.0.0.1"}
+
+
+def test_threads_follow_the_affinity_mask(tied_model):
+    one_cpu = ["taskset", "-c", str(min(os.sched_getaffinity(0)))]
+    with serving(tied_model, command=[*one_cpu, SHARDMESH]) as mesh:
+        assert mesh.group().ranks[0].threads == 1

@@ -1,0 +1,151 @@
+"""The planner, against a rank whose next token depends on all that it reads from its blocks."""
+
+from collections import deque
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from shardmesh_models.sharding import BLOCK_TOKENS
+from shardmesh_scheduler.core.planner import Limits, Planner
+from shardmesh_scheduler.core.sequence import Sequence
+
+STOP = 0
+
+
+def next_token(tokens):
+    return hash(tuple(tokens)) % 41
+
+
+def expected_tokens(prompt, max_tokens, stops):
+    tokens = list(prompt)
+    for _ in range(max_tokens):
+        tokens.append(next_token(tokens))
+        if tokens[-1] in stops:
+            break
+    return tokens
+
+
+class Simulation:
+    def __init__(self, limits):
+        self.limits = limits
+        self.planner = Planner(limits)
+        self.in_flight = deque()
+        self.computed_tokens = 0
+        self.on_rank = {}  # each sequence's tokens and blocks
+        self._slots = {}
+
+    def plan(self):
+        if len(self.in_flight) == 2 or not (plan := self.planner.plan()):
+            return None
+        assert sum(chunk.length for chunk in plan.chunks) <= self.limits.step_tokens
+        assert len(plan.chunks) <= len(self.planner.running) <= self.limits.sequences
+        for released in plan.released_ids:
+            del self.on_rank[released]
+        self.on_rank |= {one.id: (list(one.tokens), []) for one in plan.admitted}
+        sampled = [token for chunk in plan.chunks for token in self._compute(chunk)]
+        self.in_flight.append((plan, sampled))
+        return plan
+
+    def apply(self):
+        if self.in_flight:
+            self.planner.apply(*self.in_flight.popleft())
+
+    def finish(self):
+        for _ in range(10_000):
+            while self.plan():
+                pass
+            if not self.in_flight:
+                return
+            self.apply()
+        raise AssertionError("The planner goes round in circles")
+
+    def _compute(self, chunk):
+        tokens, blocks = self.on_rank[chunk.sequence.id]
+        blocks += chunk.new_blocks
+        assert all(0 <= block < self.limits.kv_blocks for block in blocks)
+        end = chunk.start + chunk.length
+        slots = [(blocks[at // BLOCK_TOKENS], at % BLOCK_TOKENS) for at in range(end)]
+        for position in range(chunk.start, end):
+            self._slots[slots[position]] = tuple(tokens[: position + 1])
+        assert [self._slots[slot] for slot in slots] == [tuple(tokens[: n + 1]) for n in range(end)]
+        self.computed_tokens += chunk.length
+        assert chunk.samples == (end == len(tokens))
+        if chunk.samples:
+            tokens.append(next_token(tokens))
+        return tokens[end:] if chunk.samples else []
+
+
+LIMITS = st.builds(
+    Limits,
+    kv_blocks=st.integers(6, 14),
+    sequences=st.integers(1, 6),
+    step_tokens=st.integers(1, 70),
+    prefix_caching=st.booleans(),
+)
+# Few kinds of beginning, so that many prompts share one. The longest request fills six blocks.
+PROMPTS = st.builds(
+    lambda kind, shared, own: [kind] * shared + own,
+    st.integers(1, 2),
+    st.sampled_from([0, 15, 16, 31, 32, 48]),
+    st.lists(st.integers(1, 2), min_size=1, max_size=8),
+)
+REQUESTS = st.tuples(PROMPTS, st.integers(1, 40), st.sampled_from([(), (STOP,)]))
+# After each arrival: p plans, a applies, and a digit cancels that request.
+SCRIPTS = st.lists(st.tuples(REQUESTS, st.text("pppppaaaaa012", max_size=12)), max_size=10)
+
+
+@given(LIMITS, SCRIPTS)
+def test_every_request_gets_its_own_answer_and_nothing_leaks(limits, script):
+    simulation, sequences, cancelled = Simulation(limits), [], set()
+    planner = simulation.planner
+    for request, events in script:
+        sequences.append(Sequence(len(sequences), *request))
+        planner.add(sequences[-1])
+        for event in events:
+            if event.isalpha():
+                simulation.plan() if event == "p" else simulation.apply()
+            elif not (victim := sequences[~int(event) % len(sequences)]).ended:
+                planner.end(victim)
+                cancelled.add(victim)
+    simulation.finish()
+
+    for sequence, (request, _) in zip(sequences, script, strict=True):
+        kept = len(sequence.tokens) if sequence in cancelled else None
+        assert list(sequence.tokens) == expected_tokens(*request)[:kept]
+    assert not (planner.running or planner.waiting or planner.pool.used or simulation.on_rank)
+
+
+def started(limits, *requests):
+    simulation = Simulation(limits)
+    sequences = [Sequence(id, *request) for id, request in enumerate(requests)]
+    for sequence in sequences:
+        simulation.planner.add(sequence)
+    return simulation, sequences
+
+
+def test_a_long_prompt_is_chunked_beside_decoding_and_steps_overlap():
+    simulation, _ = started(Limits(100, 8, 32), ([1] * 4, 50), ([2] * 100, 1))
+    steps = []
+    for _ in range(5):
+        steps.append([chunk.length for chunk in simulation.plan().chunks])
+        if len(simulation.in_flight) == 2:
+            simulation.apply()
+    assert steps == [[4, 28], [1, 31], [1, 31], [1, 10], [1]]
+
+
+def test_a_prefix_that_arrives_eight_times_at_once_is_computed_once():
+    requests = [([1] * 64 + [own] * 5, 1) for own in range(2, 10)]
+    simulation, _ = started(Limits(100, 8, 512), *requests)
+    simulation.finish()
+    assert simulation.computed_tokens == 64 + 8 * 5
+
+
+def test_the_youngest_is_preempted_and_computed_again():
+    requests = ([1] * 10, 50), ([2] * 10, 50)
+    simulation, (older, younger) = started(Limits(5, 8, 64, prefix_caching=False), *requests)
+    while not simulation.planner.preemptions:
+        simulation.plan()
+        simulation.apply()
+    assert (list(simulation.planner.running), younger.blocks) == ([older.id], [])
+    simulation.finish()
+    assert list(younger.tokens) == expected_tokens(*requests[1], ())
