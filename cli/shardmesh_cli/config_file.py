@@ -14,8 +14,9 @@ _NULL = "tag:yaml.org,2002:null"
 
 def read_config(file: Path, known: Collection[str]) -> dict[str, str]:
     """Values stay as they were typed, so they mean what they would on the command line."""
+    text = read_text(file, "--config").replace("\xa0", " ")  # as web pages write spaces
     try:
-        root = yaml.compose(read_text(file, "--config"), yaml.SafeLoader)
+        root = yaml.compose(text, yaml.SafeLoader)
     except (yaml.YAMLError, RecursionError) as error:
         raise OperatorError(f"--config: {file} is not valid YAML: {error}") from None
     if root is None:

@@ -2,6 +2,7 @@
 
 import functools
 import importlib.metadata
+import io
 import sys
 from collections.abc import Callable
 
@@ -41,6 +42,8 @@ def create_app() -> App:
 
 def main() -> None:
     arguments = sys.argv[1:]
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a model writes letters that a locale may lack
+        sys.stdout.reconfigure(errors="replace")
     lifeline.follow_parent()
     configure_logging(arguments[0] if arguments and arguments[0].isalpha() else "shardmesh")
     try:

@@ -17,6 +17,8 @@ from shardmesh_router.errors import Invalid
 from shardmesh_router.request import Chat
 from shardmesh_router.vocabulary import Vocabulary
 
+_FIRST_CHARACTERS = 2**15
+
 
 @functools.cache
 def auto_tokenizer() -> Any:
@@ -39,24 +41,26 @@ class Model:
         self._check_template()
         self.vocabulary = Vocabulary(self._tokenizer)
         self.eos_token_ids = sorted({*card.eos_token_ids, self._tokenizer.eos_token_id} - {None})
-        self._longest_token = max(map(len, self._tokenizer.get_vocab()))
 
     @property
     def has_chat_template(self) -> bool:
         return bool(self._tokenizer.chat_template)
 
-    def encode(self, prompt: str | Chat, field: str, max_tokens: int) -> list[int]:
-        """Tokenize, unless the text is plainly too long for `max_tokens`."""
+    def encode(self, prompt: str | Chat, field: str, context: int) -> list[int]:
+        """Tokenize a text of up to twice the context. A longer one is not read to its end."""
         text = prompt if isinstance(prompt, str) else self._render(prompt)
-        if len(text) > max_tokens * self._longest_token:
-            raise Invalid(
-                f"{len(text)} characters cannot fit the context of {max_tokens} tokens. "
-                "Shorten the input.",
-                field,
-            )
-        # A template writes its own special tokens.
-        special = isinstance(prompt, str)
-        return list(self._tokenizer.encode(text, add_special_tokens=special, verbose=False))
+        special = isinstance(prompt, str)  # a template writes its own special tokens
+        characters = max(2 * context, _FIRST_CHARACTERS)
+        while True:
+            beginning = text[:characters]
+            ids = self._tokenizer.encode(beginning, add_special_tokens=special, verbose=False)
+            if len(ids) > 2 * context:
+                raise Invalid(
+                    f"It is over twice the context of {context} tokens. Shorten the input.", field
+                )
+            if len(beginning) == len(text):
+                return list(ids)
+            characters *= 2
 
     def _render(self, chat: Chat) -> str:
         if not self.has_chat_template:

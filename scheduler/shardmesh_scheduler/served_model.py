@@ -39,13 +39,15 @@ def describe_model(name: str, settings: EngineSettings) -> ServedModel:
         )
 
     tokenizer = find_small_files(settings.tokenizer, None) if settings.tokenizer else source
-    template = settings.chat_template
+    template = read_text(file, "--chat-template") if (file := settings.chat_template) else None
+    if template is not None and not template.strip():
+        raise OperatorError(f"--chat-template {file} is empty. Put a Jinja template in it.")
     card = ModelCard(
         name=settings.served_model_name or name,
         vocab_size=architecture.vocab_size,
         eos_token_ids=_end_of_text_ids(source, config),
         files=_tokenizer_files(tokenizer),
-        chat_template=read_text(template, "--chat-template") if template else None,
+        chat_template=template,
         seed=settings.seed,
     )
     model_source = ModelSource(

@@ -1,6 +1,6 @@
 """Between the SDK's types and protobuf messages."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from shardmesh import _types as types
@@ -38,9 +38,14 @@ def tokenize_request(prompt: str | types.Messages) -> pb.TokenizeRequest:
 def _input(prompt: Any, *, chat: bool) -> dict[str, Any]:
     if not chat and isinstance(prompt, str):
         return {"prompt": _build(pb.GenerateRequest, "prompt", prompt=prompt).prompt}
-    if chat or any(isinstance(first, Mapping) for first in prompt[:1]):
-        return {"chat": _build(pb.Chat, "messages", messages=prompt)}
-    return {"token_ids": _build(pb.TokenIds, "token_ids", ids=prompt)}
+    items = list(prompt) if isinstance(prompt, Iterable) else None
+    if items is None or any(isinstance(first, str) for first in items[:1]):
+        field = "messages" if chat else "prompt"
+        kinds = "a list of messages" if chat else "one text, or a list of token ids"
+        raise InvalidRequestError(f"{field}: Give {kinds}.", field)
+    if chat or any(isinstance(first, Mapping) for first in items[:1]):
+        return {"chat": _build(pb.Chat, "messages", messages=items)}
+    return {"token_ids": _build(pb.TokenIds, "token_ids", ids=items)}
 
 
 def _build(message_type: Any, field: str, /, **values: object) -> Any:

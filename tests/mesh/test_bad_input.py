@@ -8,6 +8,7 @@ import pytest
 from shardmesh import InvalidRequestError, SamplingParams
 from tests.support.checkpoints import CONTEXT, VOCABULARY
 from tests.support.mesh import greedy
+from tests.support.oracle import tokenizer_of
 
 BAD_PARAMS = [
     ("max_tokens", 0),
@@ -39,6 +40,8 @@ BAD_PROMPTS = {
     "id past the vocabulary": [VOCABULARY],
     "huge id": [2**70],
     "fraction": [1.5],
+    "nothing": None,
+    "two prompts": ["a", "b"],
     "too many ids": [5] * CONTEXT,
     "too much text": "\x01" * CONTEXT,
     "far too much text": "x" * 5_000_000,
@@ -79,7 +82,8 @@ def test_a_value_out_of_range(mesh, field, value):
 def test_a_bad_prompt(mesh, prompt):
     assert refused_field(mesh, {"prompt": prompt}) == "prompt"
     field = refused_field_in_sdk(lambda: mesh.client.generate(prompt))
-    assert field == ("prompt" if isinstance(prompt, str) else "token_ids")
+    are_ids = isinstance(prompt, list) and "a" not in prompt
+    assert field == ("token_ids" if are_ids else "prompt")
 
 
 @pytest.mark.parametrize("messages", BAD_CHATS.values(), ids=BAD_CHATS)
@@ -96,6 +100,16 @@ def test_a_bad_chat(mesh, messages):
 )
 def test_a_bad_body(mesh, body):
     assert refused_field(mesh, body) == "body"
+
+
+def test_a_body_with_countless_fields(mesh):
+    assert refused_field(mesh, dict.fromkeys(map(str, range(100_000)), 1)) == "body"
+
+
+def test_tokenize_counts_text_that_is_too_long_to_continue(mesh, tied_model):
+    text = "the" * (2 * CONTEXT - 10)
+    assert mesh.client.tokenize(text) == tokenizer_of(tied_model).encode(text)
+    assert refused_field_in_sdk(lambda: mesh.client.tokenize(text * 2)) == "prompt"
 
 
 def test_an_oversized_grpc_request(mesh):

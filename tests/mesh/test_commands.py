@@ -49,6 +49,8 @@ def test_chat_remembers_the_conversation(mesh):
     # The random model writes control characters, which must not reach a terminal.
     controls = {*range(0x20), *range(0x7F, 0xA0)} - {ord("\t"), ord("\n")}
     assert printed == expected.translate(dict.fromkeys(controls))
+    in_ascii = run("chat", *flags, input="hello\nand then?\n", env={"PYTHONIOENCODING": "ascii"})
+    assert in_ascii.stdout == printed.encode("ascii", "replace").decode() != printed
 
 
 @pytest.mark.parametrize("command", ["status", "worker", "router"])
@@ -78,6 +80,7 @@ def test_a_port_in_use_names_its_flag(mesh, tied_model):
         ("--kv-cache-memory lots", "like 512MiB"),
         ("--kv-cache-memory 1MiB --max-model-len 100000", "or use --max-model-len 3632"),
         ("--chat-template nowhere.jinja", "cannot read nowhere.jinja"),
+        ("--chat-template /dev/null", "is empty"),
         ("--quantization awq", "--quantization awq is not supported"),
         ("--device cuda", "too-few-devices"),
         ("--max-model-length 5", "--max-model-len"),

@@ -36,7 +36,7 @@ def parse(*arguments):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r", " \n\n"])
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r", " \n\n", "\xa0\n"])
 def test_files_mean_the_same_however_they_were_saved(tmp_path, encoding, line_end):
     file = tmp_path / "file"
     file.write_bytes(CONFIG.replace("\n", line_end).encode(encoding))

@@ -87,7 +87,7 @@ class InferenceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Tokenize(self, request, context):
-        """Returns the token ids that Generate would use as the prompt.
+        """Returns the token ids that Generate would use as the prompt, up to twice the context.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

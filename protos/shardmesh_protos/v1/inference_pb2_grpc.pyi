@@ -48,7 +48,7 @@ class InferenceStub:
     buf:lint:ignore RPC_REQUEST_STANDARD_NAME
     """
     Tokenize: _grpc.UnaryUnaryMultiCallable[_inference_pb2.TokenizeRequest, _inference_pb2.TokenizeResponse]
-    """Returns the token ids that Generate would use as the prompt."""
+    """Returns the token ids that Generate would use as the prompt, up to twice the context."""
     GetModelInfo: _grpc.UnaryUnaryMultiCallable[_inference_pb2.GetModelInfoRequest, _inference_pb2.GetModelInfoResponse]
     """Describes the served model."""
 
@@ -72,7 +72,7 @@ class InferenceAsyncStub(InferenceStub):
     buf:lint:ignore RPC_REQUEST_STANDARD_NAME
     """
     Tokenize: _aio.UnaryUnaryMultiCallable[_inference_pb2.TokenizeRequest, _inference_pb2.TokenizeResponse]  # type: ignore[assignment]
-    """Returns the token ids that Generate would use as the prompt."""
+    """Returns the token ids that Generate would use as the prompt, up to twice the context."""
     GetModelInfo: _aio.UnaryUnaryMultiCallable[_inference_pb2.GetModelInfoRequest, _inference_pb2.GetModelInfoResponse]  # type: ignore[assignment]
     """Describes the served model."""
 
@@ -111,7 +111,7 @@ class InferenceServicer(metaclass=_abc_1.ABCMeta):
         request: _inference_pb2.TokenizeRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_inference_pb2.TokenizeResponse, _abc.Awaitable[_inference_pb2.TokenizeResponse]]:
-        """Returns the token ids that Generate would use as the prompt."""
+        """Returns the token ids that Generate would use as the prompt, up to twice the context."""
 
     @_abc_1.abstractmethod
     def GetModelInfo(

@@ -15,6 +15,7 @@ from shardmesh_router.request import (
     Strict,
 )
 
+_MAX_FIELDS = 200
 # Fields that cannot change the output.
 _IGNORED = {"user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key"}
 # Unsupported fields are refused, except with a value that asks for nothing.
@@ -37,6 +38,8 @@ def _given(data: Any) -> Any:
     """Drop nulls, and all else that says nothing."""
     if not isinstance(data, dict):
         return data
+    if len(data) > _MAX_FIELDS:  # pydantic would take seconds to name every unknown one
+        raise ValueError(f"An object has over {_MAX_FIELDS} fields")
     return {
         key: value
         for key, value in data.items()
