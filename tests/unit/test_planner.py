@@ -1,15 +1,12 @@
 """The planner, against a rank whose next token depends on all that it reads from its blocks."""
 
-from collections import deque
-
-from hypothesis import given
-from hypothesis import strategies as st
+import random
+from collections import Counter, deque
+from itertools import accumulate
 
 from shardmesh_models.sharding import BLOCK_TOKENS
 from shardmesh_scheduler.core.planner import Limits, Planner
 from shardmesh_scheduler.core.sequence import Sequence
-
-STOP = 0
 
 
 def next_token(tokens):
@@ -65,9 +62,10 @@ class Simulation:
         assert all(0 <= block < self.limits.kv_blocks for block in blocks)
         end = chunk.start + chunk.length
         slots = [(blocks[at // BLOCK_TOKENS], at % BLOCK_TOKENS) for at in range(end)]
+        history = list(accumulate(tokens[:end], lambda before, token: hash((before, token))))
         for position in range(chunk.start, end):
-            self._slots[slots[position]] = tuple(tokens[: position + 1])
-        assert [self._slots[slot] for slot in slots] == [tuple(tokens[: n + 1]) for n in range(end)]
+            self._slots[slots[position]] = history[position]
+        assert [self._slots[slot] for slot in slots] == history
         self.computed_tokens += chunk.length
         assert chunk.samples == (end == len(tokens))
         if chunk.samples:
@@ -75,44 +73,47 @@ class Simulation:
         return tokens[end:] if chunk.samples else []
 
 
-LIMITS = st.builds(
-    Limits,
-    kv_blocks=st.integers(6, 14),
-    sequences=st.integers(1, 6),
-    step_tokens=st.integers(1, 70),
-    prefix_caching=st.booleans(),
-)
-# Few kinds of beginning, so that many prompts share one. The longest request fills six blocks.
-PROMPTS = st.builds(
-    lambda kind, shared, own: [kind] * shared + own,
-    st.integers(1, 2),
-    st.sampled_from([0, 15, 16, 31, 32, 48]),
-    st.lists(st.integers(1, 2), min_size=1, max_size=8),
-)
-REQUESTS = st.tuples(PROMPTS, st.integers(1, 40), st.sampled_from([(), (STOP,)]))
-# After each arrival: p plans, a applies, and a digit cancels that request.
-SCRIPTS = st.lists(st.tuples(REQUESTS, st.text("pppppaaaaa012", max_size=12)), max_size=10)
+def random_request(chance):
+    """Many share a beginning, many end at the edge of a block, and the longest fills six."""
+    shared = [chance.randint(1, 2)] * chance.choice([0, 0, 15, 16, 31, 32, 48])
+    prompt = shared + chance.choices([1, 2], k=chance.randint(1, 8))
+    return prompt, chance.randint(1, 40), chance.choice([(), range(3)])
 
 
-@given(LIMITS, SCRIPTS)
-def test_every_request_gets_its_own_answer_and_nothing_leaks(limits, script):
-    simulation, sequences, cancelled = Simulation(limits), [], set()
+def simulate(seed):
+    """Arrivals, plans, results and cancellations, in a random order."""
+    chance = random.Random(seed)
+    limits = Limits(
+        kv_blocks=chance.randint(6, 9),
+        sequences=chance.randint(1, 8),
+        step_tokens=chance.choice([1, 5, 16, 70]),
+        prefix_caching=chance.random() < 0.8,
+    )
+    simulation, requests, cancelled = Simulation(limits), {}, set()
     planner = simulation.planner
-    for request, events in script:
-        sequences.append(Sequence(len(sequences), *request))
-        planner.add(sequences[-1])
-        for event in events:
-            if event.isalpha():
-                simulation.plan() if event == "p" else simulation.apply()
-            elif not (victim := sequences[~int(event) % len(sequences)]).ended:
-                planner.end(victim)
-                cancelled.add(victim)
+    for event in chance.choices(["arrive", "plan", "apply", "cancel"], [6, 50, 50, 1], k=500):
+        if event == "arrive":
+            request = random_request(chance)
+            planner.add(sequence := Sequence(len(requests), *request))
+            requests[sequence] = request
+        elif event != "cancel":
+            getattr(simulation, event)()
+        elif alive := [*planner.running.values(), *planner.waiting.values()][:8]:
+            planner.end(victim := chance.choice(alive))
+            cancelled.add(victim)
     simulation.finish()
 
-    for sequence, (request, _) in zip(sequences, script, strict=True):
+    for sequence, request in requests.items():
         kept = len(sequence.tokens) if sequence in cancelled else None
-        assert list(sequence.tokens) == expected_tokens(*request)[:kept]
-    assert not (planner.running or planner.waiting or planner.pool.used or simulation.on_rank)
+        assert list(sequence.tokens) == expected_tokens(*request)[:kept], seed
+    assert not (planner.running or planner.waiting or planner.pool.used or simulation.on_rank), seed
+    hits = sum(bool(sequence.cached_tokens) for sequence in requests)
+    return Counter(preempted=planner.preemptions, cancelled=len(cancelled), from_cache=hits)
+
+
+def test_every_request_gets_its_own_answer_and_nothing_leaks():
+    seen = sum(map(simulate, range(300)), Counter())
+    assert min(seen["preempted"], seen["cancelled"], seen["from_cache"]) > 100
 
 
 def started(limits, *requests):
