@@ -8,7 +8,7 @@ import sys
 import time
 from dataclasses import dataclass
 
-from benchmarks.ceilings import Machine, ceiling, measure_machine
+from benchmarks.ceilings import Meter, ceiling, metering
 from benchmarks.mesh import peak_memory, serving
 from benchmarks.workloads import WORKLOADS
 from shardmesh_models.architecture import Architecture
@@ -47,9 +47,14 @@ def import_seconds() -> float:
     return time.perf_counter() - started
 
 
-def measure_mesh(name: str, weight_bytes: int, shards: int, threads: int, runs: int) -> Figures:
+def measure_mesh(
+    name: str, weight_bytes: int, shards: int, threads: int, runs: int, meter: Meter
+) -> Figures:
     with serving(name, shards, threads // shards) as mesh:
-        speeds = {w.name: [mesh.tokens_per_second(w) for _ in range(runs)] for w in WORKLOADS}
+        speeds: dict[str, list[float]] = {workload.name: [] for workload in WORKLOADS}
+        for workload in WORKLOADS * runs:  # in turns, so that no workload meets only a noisy spell
+            speeds[workload.name].append(mesh.tokens_per_second(workload))
+            meter.sample()
         group = mesh.group()
         blocks = group["kv_blocks_used"] + group["kv_blocks_cached"]
         extra = max(
@@ -97,31 +102,29 @@ def report_targets(one: Figures, two: Figures, ceilings: dict[str, float], impor
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--runs", type=int, default=3, help="of each workload; the median counts")
+    parser.add_argument("--runs", type=int, default=5, help="of each workload; the median counts")
     parser.add_argument("--threads", type=int, default=max(2, usable_cores() // 2 * 2))
     options = parser.parse_args()
     name, threads = options.model, options.threads
 
     model, weight_bytes = fetch(name)
     imports = min(import_seconds() for _ in range(3))
-    # The ceilings are the best of three moments, so that a noisy one cannot flatter the mesh.
-    machines = [measure_machine(threads)]
-    layouts = []
-    for shards in (1, 2):
-        layouts.append(measure_mesh(name, weight_bytes, shards, threads, options.runs))
-        machines.append(measure_machine(threads))
-    machine = Machine(*map(max, zip(*machines, strict=True)))
+    with metering(threads) as meter:
+        one, two = (
+            measure_mesh(name, weight_bytes, n, threads, options.runs, meter) for n in (1, 2)
+        )
+    # Ceilings take the best sample, so that noise cannot flatter the mesh.
+    machine, typical = meter.summary(max), meter.summary(statistics.median)
     from benchmarks.peer import transformers_tokens_per_second  # torch's threads come last
 
     peer = transformers_tokens_per_second(name, WORKLOADS, threads)
 
     ceilings = {workload.name: ceiling(workload, model, machine) for workload in WORKLOADS}
     print(
-        f"\n{name}, {threads} threads. The machine reads {machine.bytes_per_second / 1e9:.1f} GB/s "
-        f"and computes {machine.operations_per_second / 1e9:.1f} GFLOP/s. "
+        f"\n{name}, {threads} threads. The machine gives {machine} at best, "
+        f"and {typical} in the median. "
         f"Importing torch and AutoTokenizer takes {imports:.1f} s.\n"
     )
-    one, two = layouts
     report_speeds(one, two, peer, ceilings)
     print()
     return 0 if report_targets(one, two, ceilings, imports) else 1

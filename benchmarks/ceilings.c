@@ -1,5 +1,5 @@
-/* Prints the machine's best read rate (bytes a second) and float32 FMA rate (operations a second).
-   It shares no code with the kernels. Usage: ceilings THREADS */
+/* For each line of input, measures and prints the machine's read rate (bytes a second) and float32
+   FMA rate (operations a second). It shares no code with the kernels. Usage: ceilings THREADS */
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -16,7 +16,7 @@
 #endif
 
 typedef float Vector __attribute__((vector_size(VECTOR_BYTES)));
-enum { CHAINS = 12, STREAMS = 4, ROUNDS = 10000000, TRIES = 10 };
+enum { CHAINS = 12, STREAMS = 4, ROUNDS = 10000000 };
 static const size_t TOTAL_BYTES = (size_t)1 << 30;
 static size_t share; /* vectors for each thread */
 static volatile float sink, seed = 0.5f;
@@ -41,19 +41,14 @@ static void *multiply_add(void *unused) {
   return unused;
 }
 
-static double best_seconds(void *(*work)(void *), int threads, Vector *memory) {
-  double best = 1e9;
-  for (int try = 0; try < TRIES; try++) {
-    pthread_t ids[threads];
-    struct timespec start, end;
-    clock_gettime(CLOCK_MONOTONIC, &start);
-    for (int t = 0; t < threads; t++) pthread_create(&ids[t], NULL, work, memory + t * share);
-    for (int t = 0; t < threads; t++) pthread_join(ids[t], NULL);
-    clock_gettime(CLOCK_MONOTONIC, &end);
-    double seconds = end.tv_sec - start.tv_sec + (end.tv_nsec - start.tv_nsec) * 1e-9;
-    if (seconds < best) best = seconds;
-  }
-  return best;
+static double seconds(void *(*work)(void *), int threads, Vector *memory) {
+  pthread_t ids[threads];
+  struct timespec start, end;
+  clock_gettime(CLOCK_MONOTONIC, &start);
+  for (int t = 0; t < threads; t++) pthread_create(&ids[t], NULL, work, memory + t * share);
+  for (int t = 0; t < threads; t++) pthread_join(ids[t], NULL);
+  clock_gettime(CLOCK_MONOTONIC, &end);
+  return end.tv_sec - start.tv_sec + (end.tv_nsec - start.tv_nsec) * 1e-9;
 }
 
 int main(int count, char **arguments) {
@@ -63,6 +58,9 @@ int main(int count, char **arguments) {
   madvise(memory, TOTAL_BYTES, MADV_HUGEPAGE);
   memset(memory, 0x3c, TOTAL_BYTES);
   double operations = 2.0 * threads * ROUNDS * CHAINS * (VECTOR_BYTES / 4);
-  printf("%f %f\n", TOTAL_BYTES / best_seconds(read_memory, threads, memory),
-         operations / best_seconds(multiply_add, threads, memory));
+  while (getchar() != EOF) {
+    printf("%f %f\n", TOTAL_BYTES / seconds(read_memory, threads, memory),
+           operations / seconds(multiply_add, threads, memory));
+    fflush(stdout);
+  }
 }

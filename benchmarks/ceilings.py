@@ -1,7 +1,9 @@
 """The speed that a workload would reach if only the weights' bytes and the arithmetic took time."""
 
+import contextlib
 import subprocess
 import tempfile
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,14 +15,40 @@ class Machine(NamedTuple):
     bytes_per_second: float
     operations_per_second: float
 
+    def __str__(self) -> str:
+        return "{:.1f} GB/s and {:.0f} GFLOP/s".format(*(rate / 1e9 for rate in self))
 
-def measure_machine(threads: int) -> Machine:
+
+class Meter:
+    """Samples the machine between runs, since on a shared one the rates change by the second."""
+
+    def __init__(self, process: subprocess.Popen[str]) -> None:
+        self._process = process
+        self._samples: list[Machine] = []
+
+    def sample(self) -> None:
+        assert self._process.stdout
+        for _ in range(3):
+            print(file=self._process.stdin, flush=True)
+            self._samples.append(Machine(*map(float, self._process.stdout.readline().split())))
+
+    def summary(self, statistic: Callable[[Sequence[float]], float]) -> Machine:
+        return Machine(*map(statistic, zip(*self._samples, strict=True)))
+
+
+@contextlib.contextmanager
+def metering(threads: int) -> Iterator[Meter]:
     with tempfile.TemporaryDirectory() as folder:
         program, source = Path(folder, "ceilings"), Path(__file__).with_suffix(".c")
         flags = ["-O3", "-march=native", "-ffp-contract=fast", "-pthread"]
         subprocess.run(["cc", *flags, source, "-o", program], check=True, timeout=120)
-        output = subprocess.check_output([program, str(threads)], timeout=120)
-    return Machine(*map(float, output.split()))
+        pipe = subprocess.PIPE
+        with subprocess.Popen(
+            [program, str(threads)], stdin=pipe, stdout=pipe, text=True
+        ) as process:
+            meter = Meter(process)
+            meter.sample()
+            yield meter
 
 
 def ceiling(workload: Workload, model: Architecture, machine: Machine) -> float:

@@ -47,7 +47,7 @@ class TorchGroup:
         self.rank, self.size = place.rank, place.size
         self.transport = "gloo" if device.type == "cpu" else "nccl"
         self._progress = progress
-        self._store = dist.TCPStore(  # type: ignore[attr-defined]
+        store = dist.TCPStore(  # type: ignore[attr-defined]
             *Address.parse(place.rendezvous, "The rendezvous"),
             world_size=place.size,
             is_master=place.rank == 0,
@@ -57,7 +57,7 @@ class TorchGroup:
         )
         dist.init_process_group(
             self.transport,
-            store=self._store,
+            store=store,
             rank=place.rank,
             world_size=place.size,
             timeout=timedelta(seconds=COLLECTIVE_SECONDS),
@@ -81,6 +81,10 @@ class TorchGroup:
         dist.all_gather(list(gathered), x.contiguous())
         self._progress.advance(Activity.COMPUTING)
         return gathered
+
+    def close(self) -> None:
+        self._progress.advance(Activity.CONNECTING)
+        dist.destroy_process_group()
 
     def all_agree(self, vote: bool) -> bool:
         return bool(self.all_gather(torch.tensor([int(vote)])).all())

@@ -52,7 +52,10 @@ def upgrade(group: TorchGroup, progress: Progress) -> Group:
         offers = group.all_gather(torch.tensor([os.getpid(), descriptor, nonce]))
         memory = _map_offer(*offers[0].tolist(), size=size)
         if group.all_agree(memory is not None) and memory is not None:
-            return SharedMemoryGroup(memory, group.rank, group.size, progress)
+            shared = SharedMemoryGroup(memory, group.rank, group.size, progress)
+            shared.all_gather(torch.zeros(1))  # now every rank is done with gloo
+            group.close()  # its thread would wake a hundred times a second
+            return shared
     finally:
         os.close(descriptor)
     _log.warning(
