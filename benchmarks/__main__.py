@@ -65,14 +65,22 @@ def measure_mesh(
 
 
 def report_speeds(
-    one: Figures, two: Figures, peer: dict[str, float], ceilings: dict[str, float]
+    one: Figures,
+    two: Figures,
+    peer: dict[str, float],
+    ceilings: dict[str, float],
+    medians: dict[str, float],
 ) -> None:
-    print("| Tokens a second | One shard (range) | Two shards | transformers | Ceiling |")
-    print("|---|---|---|---|---|")
+    print(
+        "| Tokens a second | One shard (range) | Two shards | transformers "
+        "| Ceiling | Median ceiling |"
+    )
+    print("|---|---|---|---|---|---|")
     for name, speeds in one.speeds.items():
         print(
             f"| `{name}` | {one.speed(name):.1f} ({min(speeds):.1f} to {max(speeds):.1f}) "
-            f"| {two.speed(name):.1f} | {peer[name]:.1f} | {ceilings[name]:.1f} |"
+            f"| {two.speed(name):.1f} | {peer[name]:.1f} "
+            f"| {ceilings[name]:.1f} | {medians[name]:.1f} |"
         )
 
 
@@ -119,13 +127,15 @@ def main() -> int:
 
     peer = transformers_tokens_per_second(name, WORKLOADS, threads)
 
-    ceilings = {workload.name: ceiling(workload, model, machine) for workload in WORKLOADS}
+    ceilings, medians = (
+        {w.name: ceiling(w, model, rates) for w in WORKLOADS} for rates in (machine, typical)
+    )
     print(
         f"\n{name}, {threads} threads. The machine gives {machine} at best, "
         f"and {typical} in the median. "
         f"Importing torch and AutoTokenizer takes {imports:.1f} s.\n"
     )
-    report_speeds(one, two, peer, ceilings)
+    report_speeds(one, two, peer, ceilings, medians)
     print()
     return 0 if report_targets(one, two, ceilings, imports) else 1
 
