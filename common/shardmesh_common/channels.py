@@ -1,5 +1,6 @@
 """gRPC channels and servers that notice a dead peer and find a new one quickly."""
 
+import asyncio
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +11,8 @@ from shardmesh_common.addresses import Address, listen
 
 # Tokenizer files and long prompts travel in single messages.
 _MAX_MESSAGE_BYTES = 512 * 2**20
+_MAX_BURST = 32_768
+_UNWIND_SECONDS = 1
 
 # A frozen or unreachable peer is dropped after at most 15 seconds.
 _KEEPALIVE: list[tuple[str, Any]] = [
@@ -51,6 +54,9 @@ class Server:
                 ("grpc.http2.min_ping_interval_without_data_ms", 1_000),
                 ("grpc.max_receive_message_length", max_request_bytes),
                 ("grpc.so_reuseport", 0),
+                # By default gRPC cancels calls, with no reason, when a thousand arrive at once.
+                ("grpc.server.max_pending_requests", _MAX_BURST),
+                ("grpc.server.max_pending_requests_hard_limit", _MAX_BURST),
             ],
         )
         self._services = services
@@ -64,7 +70,14 @@ class Server:
         listen(address, flag).close()  # gRPC's own error would not say why
         self.grpc.add_insecure_port(str(address))
         await self.set_serving(serving)
+        self._earlier_tasks = asyncio.all_tasks()
         await self.grpc.start()
+
+    async def stop(self, grace: float | None) -> None:
+        await self.grpc.stop(grace)
+        # Handlers are still unwinding. If the loop closed on them, gRPC would log tracebacks.
+        if handlers := asyncio.all_tasks() - self._earlier_tasks - {asyncio.current_task()}:
+            await asyncio.wait(handlers, timeout=_UNWIND_SECONDS)
 
     async def set_serving(self, serving: bool) -> None:
         reply = health_pb2.HealthCheckResponse

@@ -51,4 +51,4 @@ async def run_router(scheduler: Address, token: str, http: Address, grpc: Addres
         await link.run(grpc_server.set_serving)
     finally:
         http_server.should_exit = True
-        await asyncio.gather(serving_http, grpc_server.grpc.stop(_SHUTDOWN_SECONDS))
+        await asyncio.gather(serving_http, grpc_server.stop(_SHUTDOWN_SECONDS))

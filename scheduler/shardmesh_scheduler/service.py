@@ -43,4 +43,4 @@ async def run_scheduler(name: str, settings: EngineSettings, address: Address, t
         with token_shared_locally(address, token):
             await forever()
     finally:
-        await server.grpc.stop(grace=None)
+        await server.stop(grace=None)

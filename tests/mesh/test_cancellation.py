@@ -6,7 +6,7 @@ import json
 
 import pytest
 
-from shardmesh import AsyncClient, DeadlineExceededError
+from shardmesh import AsyncClient, DeadlineExceededError, OverloadedError
 from tests.support.mesh import ENDLESS, Mesh
 from tests.support.processes import eventually
 
@@ -41,13 +41,17 @@ def test_a_deadline_passes_in_the_middle_of_a_prompt(mesh):
         mesh.client.generate([7] * 120_000, timeout=0.5)
 
 
-def test_running_and_waiting_tasks_are_cancelled(mesh):
+def test_a_burst_fills_the_queue_and_cancelling_it_frees_all(mesh):
     async def cancel_a_crowd():
         async with AsyncClient(mesh.grpc) as client:
-            tasks = [asyncio.create_task(client.generate([5], ENDLESS)) for _ in range(300)]
-            await asyncio.to_thread(eventually, lambda: mesh.group().waiting >= 44, "a queue")
+            tasks = [asyncio.create_task(client.generate([5], ENDLESS)) for _ in range(4500)]
+            refused, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            with pytest.raises(OverloadedError, match="4096 requests"):
+                refused.pop().result()
             for task in tasks:
                 task.cancel()
+            endings = await asyncio.gather(*tasks, return_exceptions=True)
+            assert set(map(type, endings)) == {OverloadedError, asyncio.CancelledError}
             await asyncio.to_thread(mesh.wait_until_idle)
 
     asyncio.run(cancel_a_crowd())

@@ -3,12 +3,16 @@
 import os
 import signal
 import socket
+import threading
 from pathlib import Path
 
+import grpc
 import psutil
 import pytest
 
 from shardmesh import UnavailableError
+from shardmesh_common.channels import CHANNEL_OPTIONS
+from shardmesh_protos.v1.dispatch_pb2_grpc import DispatchStub
 from tests.support.mesh import ENDLESS, Mesh, greedy, serving
 from tests.support.processes import SHARDMESH, eventually, is_running
 
@@ -40,6 +44,20 @@ def test_killing_serve_while_it_starts_leaves_nothing(tied_model):
         family = eventually(lambda: len(now := serve.family()) == 6 and now, "the ranks")
         serve.process.kill()
         eventually(lambda: not any(map(is_running, family)), "all processes to end", seconds=15)
+
+
+def test_a_scheduler_stops_quietly_with_streams_open(tied_model):
+    with Mesh() as mesh, grpc.insecure_channel(mesh.scheduler, CHANNEL_OPTIONS) as channel:
+        for _ in range(5):  # the order in which its handlers end differs from time to time
+            scheduler = mesh.start("scheduler", tied_model, env={})
+            route, silence = DispatchStub(channel).Route, threading.Event()
+            streams = [route(iter(silence.wait, True), wait_for_ready=True) for _ in range(20)]
+            for stream in streams:
+                next(stream)
+            scheduler.process.terminate()
+            assert scheduler.process.wait(30) == 0
+            silence.set()
+            assert "Traceback" not in scheduler.log
 
 
 def test_services_start_in_any_order_and_the_scheduler_may_restart(tied_model):
