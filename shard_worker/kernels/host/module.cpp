@@ -107,14 +107,15 @@ class Kernels {
     set_.attend(pool_, heads, step.batch(), qkv.data(), cache.data(), out.data());
   }
 
-  std::vector<int64_t> sample(
-      const Rows& logits, const std::vector<std::tuple<float, int64_t, float, float, uint64_t>>& rows) {
+  using Draw = std::tuple<float, int64_t, float, float, uint64_t>;
+  std::vector<int64_t> sample(const Rows& logits, const std::vector<Draw>& rows) {
     require(logits.shape(0) == rows.size() && logits.shape(1) > 0, "logits do not match the rows");
     std::vector<Sampling> samplings;
     for (const auto& [temperature, top_k, top_p, min_p, key] : rows)
       samplings.push_back({temperature, top_k, top_p, min_p, key});
     std::vector<int64_t> tokens(rows.size());
-    set_.sample(pool_, logits.data(), samplings.data(), rows.size(), logits.shape(1), tokens.data());
+    set_.sample(pool_, logits.data(), samplings.data(), rows.size(), logits.shape(1),
+                tokens.data());
     return tokens;
   }
 

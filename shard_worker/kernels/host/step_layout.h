@@ -25,7 +25,8 @@ class StepLayout {
       if (*lowest < 0) throw std::invalid_argument("a block id is negative");
       blocks_needed = std::max<int64_t>(blocks_needed, *highest + int64_t{1});
       for (int64_t done = 0; done < count; done += kRunTokens)
-        runs_.push_back({rows + done, start + done, std::min(kRunTokens, count - done), blocks.data()});
+        runs_.push_back(
+            {rows + done, start + done, std::min(kRunTokens, count - done), blocks.data()});
       for (int64_t position = start; position < start + count; ++position) {
         for (float frequency : frequencies) rotations_.push_back(std::cos(position * frequency));
         for (float frequency : frequencies) rotations_.push_back(std::sin(position * frequency));

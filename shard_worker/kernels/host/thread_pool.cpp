@@ -43,7 +43,8 @@ void ThreadPool::run(int64_t count, Task task, const void* context) {
 
 std::optional<uint32_t> ThreadPool::Share::take(bool from_front) {
   for (Range left = left_; left.begin < left.end;) {
-    const Range rest = from_front ? Range{left.begin + 1, left.end} : Range{left.begin, left.end - 1};
+    const Range rest =
+        from_front ? Range{left.begin + 1, left.end} : Range{left.begin, left.end - 1};
     if (left_.compare_exchange_weak(left, rest)) return from_front ? left.begin : rest.end;
   }
   return std::nullopt;

@@ -67,7 +67,8 @@ void rotate_and_cache(const Heads& heads, const TokenRun& run, const float* rota
       const HeadCache kv(heads, cache, run, head);
       const float* key = queries + (heads.queries + head) * heads.size;
       write_halves(key, heads.size, kv.keys(block) + slot, kBlockTokens);
-      write_halves(key + heads.kvs * heads.size, heads.size, kv.values(block) + slot * heads.size, 1);
+      write_halves(key + heads.kvs * heads.size, heads.size, kv.values(block) + slot * heads.size,
+                   1);
     }
   }
 }
@@ -207,7 +208,8 @@ void attend(ThreadPool& pool, const Heads& heads, const AttentionBatch& batch, f
     rotate_and_cache(heads, batch.runs[run], batch.rotations, qkv, cache);
   });
   parallel(pool, heads.kvs * batch.run_count, [&](int64_t task) {
-    attend_run(heads, batch.runs[task % batch.run_count], task / batch.run_count, qkv, cache, out);
+    attend_run(heads, batch.runs[task % batch.run_count], task / batch.run_count, qkv, cache,
+               out);
   });
 }
 
