@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 from cyclopts import Parameter
 
 from shardmesh_common.addresses import GRPC_PORT, HTTP_PORT, LOOPBACK, SCHEDULER_PORT, Address
-from shardmesh_common.errors import OperatorError
+from shardmesh_common.errors import require_range
 from shardmesh_scheduler.settings import EngineSettings
 
 DEFAULT_SCHEDULER = f"{LOOPBACK}:{SCHEDULER_PORT}"
@@ -51,8 +51,7 @@ class DeviceFlags:
 
 
 def require_count(flag: str, value: int | None) -> None:
-    if value is not None and not 1 <= value <= 1024:
-        raise OperatorError(f"{flag} must be from 1 to 1024, not {value}.")
+    require_range(flag, value, 1, 1024)
 
 
 def as_arguments(flags: EngineSettings | RouterFlags | DeviceFlags) -> list[str]:

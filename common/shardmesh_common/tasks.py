@@ -4,7 +4,7 @@ import asyncio
 import concurrent.futures
 import signal
 import threading
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
@@ -66,6 +66,12 @@ class Mailbox(Generic[T]):
         self._filled.clear()
         items, self._items = self._items, []
         return items
+
+    async def forward(self, write: Callable[[T], Awaitable[None]]) -> None:
+        """Write each item in turn, until cancelled."""
+        while True:
+            for item in await self.take_all():
+                await write(item)
 
 
 async def forever() -> None:

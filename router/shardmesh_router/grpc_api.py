@@ -6,18 +6,13 @@ from collections.abc import AsyncIterator
 from typing import Any
 
 from shardmesh_common.errors import FIELD_METADATA_KEY
+from shardmesh_common.finish_reasons import FINISH_REASONS
 from shardmesh_protos.v1 import inference_pb2 as pb
 from shardmesh_protos.v1.inference_pb2_grpc import InferenceServicer
 from shardmesh_router.answer import Logprob, Piece
 from shardmesh_router.engine import Engine
 from shardmesh_router.errors import Invalid, RequestError
 from shardmesh_router.request import MAX_MESSAGES, Chat, Params, Request, validate
-
-_FINISH_REASONS = {
-    None: pb.FINISH_REASON_UNSPECIFIED,
-    "stop": pb.FINISH_REASON_STOP,
-    "length": pb.FINISH_REASON_LENGTH,
-}
 
 
 class InferenceService(InferenceServicer):
@@ -106,7 +101,7 @@ def _choice(piece: Piece) -> pb.Choice:
             pb.TokenLogprobs(chosen=_logprob(entry.chosen), top=map(_logprob, entry.top))
             for entry in piece.logprobs
         ],
-        finish_reason=_FINISH_REASONS[piece.finish_reason],
+        finish_reason=FINISH_REASONS[piece.finish_reason],
     )
 
 

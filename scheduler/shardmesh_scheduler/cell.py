@@ -5,7 +5,6 @@ import logging
 from collections import Counter
 from collections.abc import Callable
 
-from shardmesh_models.sharding import BLOCK_TOKENS
 from shardmesh_protos.v1 import membership_pb2 as pb
 from shardmesh_protos.v1.dispatch_pb2 import Readiness
 from shardmesh_protos.v1.status_pb2 import Diagnosis
@@ -86,7 +85,7 @@ class Cell:
             group.confirm(rank, result)
 
     def submit(self, request: Request) -> None:
-        fitting = [g for g in self.groups if _capacity(g) >= request.sequence.max_length]
+        fitting = [g for g in self.groups if g.capacity >= request.sequence.max_length]
         if not fitting:
             request.fail(self.readiness.reason or "The group that had room for it has ended.")
             return
@@ -119,7 +118,7 @@ class Cell:
                 watcher(readiness)
 
     def _assess(self) -> Readiness:
-        if capacity := max(map(_capacity, self.groups), default=0):
+        if capacity := max((group.capacity for group in self.groups), default=0):
             return Readiness(ready=True, max_model_len=min(self.model.max_length, capacity))
         members: list[Agent | Rank] = [*self._group_of] or [*self.agents.values()]
         phases = ", ".join(sorted({member.phase.name for member in members} - {"serving"}))
@@ -160,8 +159,8 @@ class Cell:
         )
         group.start_serving(limits)
         self._fault = None
-        _log.info("%s is serving, with a KV cache of %d tokens", group.id, _capacity(group))
-        if _capacity(group) < self.model.max_length:
+        _log.info("%s is serving, with a KV cache of %d tokens", group.id, group.capacity)
+        if group.capacity < self.model.max_length:
             _log.warning(
                 "That is less than the model's context of %d tokens, so longer requests are "
                 "refused. A larger --kv-cache-memory admits them.",
@@ -183,8 +182,3 @@ class Cell:
 def _replace(rank: Rank) -> None:
     """It may be frozen, or stuck in a collective, so its agent ends it."""
     rank.agent.outbox.put(pb.JoinAgentResponse(replace_pid=rank.hello.pid))
-
-
-def _capacity(group: Group) -> int:
-    """The longest sequence that a group can hold; 0 while it forms."""
-    return group.planner.pool.capacity * BLOCK_TOKENS

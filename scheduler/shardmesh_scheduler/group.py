@@ -3,6 +3,7 @@
 from collections import deque
 from dataclasses import dataclass, field
 
+from shardmesh_models.sharding import BLOCK_TOKENS
 from shardmesh_protos.v1 import membership_pb2 as pb
 from shardmesh_protos.v1.tokens_pb2 import SampledToken
 from shardmesh_scheduler.core.planner import Limits, Plan, Planner
@@ -26,15 +27,18 @@ class Group:
         self.id = id
         self.epoch = epoch
         self.ranks = ranks
-        self.serving = False
         self.requests: dict[int, Request] = {}
         self.planner = Planner(Limits(kv_blocks=0, sequences=0, step_tokens=0))
         self._in_flight: deque[_SentStep] = deque()
         self._steps_sent = 0
 
+    @property
+    def capacity(self) -> int:
+        """The longest sequence that the group can hold; 0 while it forms."""
+        return self.planner.pool.capacity * BLOCK_TOKENS
+
     def start_serving(self, limits: Limits) -> None:
         self.planner = Planner(limits)
-        self.serving = True
 
     def add(self, request: Request) -> None:
         self.requests[request.sequence.id] = request

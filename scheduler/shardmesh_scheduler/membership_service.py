@@ -2,17 +2,15 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from typing import Any, TypeVar
+from typing import Any
 
 import grpc
 
-from shardmesh_common.tasks import Mailbox, race
+from shardmesh_common.tasks import race
 from shardmesh_protos.v1 import membership_pb2 as pb
 from shardmesh_protos.v1.membership_pb2_grpc import MembershipServicer
 from shardmesh_scheduler.cell import Cell
 from shardmesh_scheduler.members import Agent, Rank
-
-T = TypeVar("T")
 
 # When a rank's stream breaks, its agent is about to say why, or to leave as well.
 _AWAIT_CAUSE_SECONDS = 0.5
@@ -30,7 +28,7 @@ class MembershipService(MembershipServicer):
         agent = Agent(first.hello)
         self._cell.add_agent(agent)
         try:
-            await race(self._hear_agent(agent, requests), _forward(agent.outbox, context))
+            await race(self._hear_agent(agent, requests), agent.outbox.forward(context.write))
         finally:
             self._cell.remove_agent(agent)
 
@@ -44,7 +42,7 @@ class MembershipService(MembershipServicer):
         rank = Rank(first.hello, self._cell.agents[first.hello.agent_id])
         self._cell.add_rank(rank)
         try:
-            await race(self._hear_rank(rank, requests), _forward(rank.outbox, context))
+            await race(self._hear_rank(rank, requests), rank.outbox.forward(context.write))
         finally:
             asyncio.get_running_loop().call_later(
                 _AWAIT_CAUSE_SECONDS, self._cell.remove_rank, rank, "stopped answering"
@@ -69,9 +67,3 @@ class MembershipService(MembershipServicer):
                     self._cell.announce()
                 case "ready":
                     self._cell.rank_ready(rank, request.ready)
-
-
-async def _forward(outbox: Mailbox[T], context: Any) -> None:
-    while True:
-        for message in await outbox.take_all():
-            await context.write(message)

@@ -6,18 +6,13 @@ from typing import Any
 
 from opentelemetry.trace import StatusCode
 
+from shardmesh_common.finish_reasons import FINISH_REASONS
 from shardmesh_common.tracing import context_of, start_span
-from shardmesh_protos.v1 import inference_pb2
 from shardmesh_protos.v1.dispatch_pb2 import RequestUpdate, Submission
 from shardmesh_protos.v1.membership_pb2 import Admission
 from shardmesh_protos.v1.tokens_pb2 import SampledToken, Sampling
 from shardmesh_scheduler.core.sequence import Finish, Sequence
 
-_FINISH_REASONS = {
-    None: inference_pb2.FINISH_REASON_UNSPECIFIED,
-    "stop": inference_pb2.FINISH_REASON_STOP,
-    "length": inference_pb2.FINISH_REASON_LENGTH,
-}
 _sequence_ids = itertools.count()
 
 
@@ -46,7 +41,7 @@ class Request:
         )
 
     def deliver(self, token: SampledToken, finish: Finish | None) -> None:
-        self._update(token=token, finish_reason=_FINISH_REASONS[finish])
+        self._update(token=token, finish_reason=FINISH_REASONS[finish])
         if finish:
             self.close()
 

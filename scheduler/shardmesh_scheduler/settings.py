@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from shardmesh_common.errors import OperatorError
+from shardmesh_common.errors import OperatorError, require_range
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,15 +40,11 @@ class EngineSettings:
     """Makes the seeds repeatable that a router picks for requests without one."""
 
     def check(self) -> None:
-        lowest = {
-            "--tensor-parallel-size": (self.tensor_parallel_size, 1),
-            "--max-model-len": (self.max_model_len, 2),
-            "--max-num-seqs": (self.max_num_seqs, 1),
-            "--max-num-batched-tokens": (self.max_num_batched_tokens, 1),
-        }
-        for flag, (value, least) in lowest.items():
-            if value is not None and not least <= value < 2**31:
-                raise OperatorError(f"{flag} must be from {least} to {2**31 - 1}, not {value}.")
+        most = 2**31 - 1
+        require_range("--tensor-parallel-size", self.tensor_parallel_size, 1, most)
+        require_range("--max-model-len", self.max_model_len, 2, most)
+        require_range("--max-num-seqs", self.max_num_seqs, 1, most)
+        require_range("--max-num-batched-tokens", self.max_num_batched_tokens, 1, most)
         if not 0 < self.gpu_memory_utilization <= 1:
             raise OperatorError("--gpu-memory-utilization must be above 0 and at most 1.")
         if self.seed is not None and not -(2**63) <= self.seed < 2**63:

@@ -43,7 +43,7 @@ def _group(group: Group) -> pb.GroupStatus:
     return pb.GroupStatus(
         id=group.id,
         epoch=group.epoch,
-        state="serving" if group.serving else "forming",
+        state="serving" if group.capacity else "forming",
         ranks=[_rank(index, rank) for index, rank in enumerate(group.ranks)],
         running=len(planner.running),
         waiting=len(planner.waiting),

@@ -66,13 +66,8 @@ class _Membership:
             cpus=os.sched_getaffinity(0),
         )
         self._outbox.put(pb.JoinAgentRequest(hello=hello))
-
-        async def speak() -> None:
-            while True:
-                for message in await self._outbox.take_all():
-                    await send(call, message)
-
-        await race(self._listen(aiter(call)), speak(), self._work())
+        speaking = self._outbox.forward(lambda message: send(call, message))
+        await race(self._listen(aiter(call)), speaking, self._work())
 
     async def _listen(self, messages: AsyncIterator[pb.JoinAgentResponse]) -> None:
         async for message in messages:

@@ -1,0 +1,9 @@
+"""Why an answer ended: its name in Python, and its value on the wire."""
+
+from shardmesh_protos.v1 import inference_pb2 as pb
+
+FINISH_REASONS = {
+    None: pb.FINISH_REASON_UNSPECIFIED,
+    "stop": pb.FINISH_REASON_STOP,
+    "length": pb.FINISH_REASON_LENGTH,
+}
