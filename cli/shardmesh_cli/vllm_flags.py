@@ -17,14 +17,12 @@ _IGNORED_SWITCHES = {
     "disable-log-requests",
     "disable-log-stats",
     "enable-chunked-prefill",
-    "enforce-eager",
     "trust-remote-code",
 }
 _IGNORED_OPTIONS = {"block-size", "distributed-executor-backend", "swap-space"}
 # Ignoring these would serve something else than was asked for.
 _ONLY_VALUES = {
     "data-parallel-size": ("1",),
-    "load-format": ("auto", "safetensors"),
     "pipeline-parallel-size": ("1",),
     "quantization": (),
 }

@@ -32,6 +32,7 @@ class Cell:
         self._epochs = itertools.count(1)
         self._group_of: dict[Rank, Group] = {}
         self._fault: Diagnosis | None = None  # what last ended a group, until one comes up again
+        self._failed_capture: Diagnosis | None = None
         self.readiness = self._assess()
 
     def add_agent(self, agent: Agent) -> None:
@@ -65,6 +66,8 @@ class Cell:
             _replace(rank)
         elif group := self._group_of.get(rank):
             self._fault = diagnoses.rank_lost(rank, cause, stalled=stalled)
+            if rank.phase.name == "capturing" and rank.agent.hello.agent_id in self.agents:
+                self._fault = self._failed_capture = diagnoses.graphs_given_up(self._fault)
             self._end_group(group, self._fault)
         self.announce()
 
@@ -72,6 +75,13 @@ class Cell:
         for rank in self.ranks_of(agent):
             if rank.hello.pid == report.pid:
                 self.remove_rank(rank, report.cause, stalled=report.stalled)
+
+    def rank_loaded(self, rank: Rank) -> None:
+        rank.has_loaded = True
+        group = self._group_of.get(rank)
+        if group and all(member.has_loaded for member in group.ranks):
+            for member in group.ranks:
+                member.outbox.put(pb.JoinRankResponse(warm_up=pb.WarmUp()))
 
     def rank_ready(self, rank: Rank, ready: pb.RankReady) -> None:
         rank.ready, rank.phase = ready, pb.Phase(name="serving")
@@ -108,7 +118,8 @@ class Cell:
         needed = self._settings.tensor_parallel_size
         if sum(agent.hello.ranks for agent in self.agents.values()) < needed:
             return [diagnoses.rank_missing(self.agents.values(), needed, self._address)]
-        return [self._fault] if self._fault else []
+        fault = self._fault or self._failed_capture
+        return [fault] if fault else []
 
     def announce(self) -> None:
         """Tell routers if the cell's readiness has changed."""
@@ -146,15 +157,25 @@ class Cell:
                 single_host=len(hosts) == 1,
                 cpu_sharers=sum(agent.hello.ranks for agent in neighbours),
                 config_json=self.model.source.config_json,
-                settings=self.model.rank_settings,
+                settings=self._rank_settings(rank.hello.device_type),
             )
             rank.outbox.put(pb.JoinRankResponse(assignment=assignment))
 
+    def _rank_settings(self, device_type: str) -> pb.RankSettings:
+        settings = pb.RankSettings(
+            step_tokens=self._settings.step_tokens(device_type),
+            sequences=self._settings.sequences(device_type),
+            enforce_eager=self._failed_capture is not None,
+        )
+        settings.MergeFrom(self.model.rank_settings)
+        return settings
+
     def _start_serving(self, group: Group) -> None:
+        device_type = group.ranks[0].hello.device_type
         limits = Limits(
             kv_blocks=min(rank.ready.kv_blocks for rank in group.ranks if rank.ready),
-            sequences=self._settings.max_num_seqs,
-            step_tokens=self._settings.step_tokens(group.ranks[0].hello.device_type),
+            sequences=self._settings.sequences(device_type),
+            step_tokens=self._settings.step_tokens(device_type),
             prefix_caching=self._settings.enable_prefix_caching,
         )
         group.start_serving(limits)

@@ -22,6 +22,15 @@ def rank_missing(agents: Collection[Agent], needed: int, scheduler: str) -> Diag
     )
 
 
+def graphs_given_up(fault: Diagnosis) -> Diagnosis:
+    return Diagnosis(
+        code=fault.code,
+        hosts=fault.hosts,
+        message=f"{fault.message} Groups now run without CUDA graphs, so they decode more slowly.",
+        fix="Update the GPU's driver and restart the scheduler, or pass --enforce-eager.",
+    )
+
+
 def rank_lost(rank: Rank, cause: str, *, stalled: bool) -> Diagnosis:
     return Diagnosis(
         code="phase-stalled" if stalled else "rank-crashed",

@@ -22,6 +22,7 @@ class Rank:
     hello: pb.RankHello
     agent: Agent
     phase: pb.Phase = field(default_factory=lambda: pb.Phase(name="connecting"))
+    has_loaded: bool = False
     ready: pb.RankReady | None = None
     outbox: Mailbox[pb.JoinRankResponse] = field(default_factory=Mailbox)
 

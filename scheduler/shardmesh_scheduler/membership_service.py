@@ -65,5 +65,7 @@ class MembershipService(MembershipServicer):
                 case "phase":
                     rank.phase = request.phase
                     self._cell.announce()
+                case "loaded":
+                    self._cell.rank_loaded(rank)
                 case "ready":
                     self._cell.rank_ready(rank, request.ready)

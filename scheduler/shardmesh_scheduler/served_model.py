@@ -50,11 +50,14 @@ def describe_model(name: str, settings: EngineSettings) -> ServedModel:
         chat_template=template,
         seed=settings.seed,
     )
+    dummy_weights = settings.load_format == "dummy"
+    downloads = source.commit and not dummy_weights
     model_source = ModelSource(
         location=source.location,
         commit=source.commit,
-        weight_files=weight_files(source.folder, source.file_names) if source.commit else [],
+        weight_files=weight_files(source.folder, source.file_names) if downloads else [],
         config_json=json.dumps(config),
+        dummy_weights=dummy_weights,
     )
     rank_settings = RankSettings(
         dtype={"half": "float16", "float": "float32"}.get(settings.dtype, settings.dtype),
@@ -63,6 +66,9 @@ def describe_model(name: str, settings: EngineSettings) -> ServedModel:
         gpu_memory_utilization=settings.gpu_memory_utilization,
         min_kv_tokens=settings.max_model_len or BLOCK_TOKENS,
         max_kv_tokens=settings.max_num_seqs * (blocks_for(max_length) + 1) * BLOCK_TOKENS,
+        dummy_weights=dummy_weights,
+        enforce_eager=settings.enforce_eager,
+        max_length=min(max_length, 2**32 - 1),
     )
     return ServedModel(card, model_source, rank_settings, max_length)
 

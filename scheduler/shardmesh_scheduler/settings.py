@@ -13,7 +13,9 @@ class EngineSettings:
     tensor_parallel_size: int = 1
     """Ranks that share one copy of the model, up to its number of query heads. Also -tp."""
     dtype: Literal["auto", "bfloat16", "float16", "half", "float32", "float"] = "auto"
-    """The weights' type in memory. auto keeps the checkpoint's."""
+    """The weights' type in memory. auto keeps the checkpoint's, if the device has that type."""
+    load_format: Literal["auto", "safetensors", "dummy"] = "auto"
+    """dummy serves the model's config with random weights, to measure speed and memory."""
     max_model_len: int | None = None
     """The most tokens of a prompt and its answer. Default: the model's, or what fits in memory."""
     max_num_seqs: int = 256
@@ -23,11 +25,13 @@ class EngineSettings:
     kv_cache_memory: str | None = None
     """KV cache per rank, such as 512MiB or 8GB. Default on CPU: up to 4GiB, taken as needed."""
     gpu_memory_utilization: float = 0.9
-    """The share of each GPU's memory to fill."""
+    """The share of a GPU's memory that its rank may take."""
+    enforce_eager: bool = False
+    """Capture no CUDA graphs. Decoding is then slower."""
     enable_prefix_caching: bool = True
     """Reuse the KV blocks of prompts that start alike."""
-    backend: Literal["auto", "cpu", "reference"] = "auto"
-    """cpu is the compiled kernels, reference is plain torch. auto takes cpu where it can."""
+    backend: Literal["auto", "cpu", "cuda", "reference"] = "auto"
+    """cpu is compiled kernels, cuda is Triton kernels, reference is plain torch and slow."""
     served_model_name: str | None = None
     """The name that clients use. Default: MODEL as given."""
     tokenizer: str | None = None
@@ -68,3 +72,7 @@ class EngineSettings:
     def step_tokens(self, device_type: str) -> int:
         # Streams pause for a whole step, and a CPU is at full speed well below 512 tokens.
         return self.max_num_batched_tokens or (512 if device_type == "cpu" else 2048)
+
+    def sequences(self, device_type: str) -> int:
+        """Each takes a token of every step."""
+        return min(self.max_num_seqs, self.step_tokens(device_type))

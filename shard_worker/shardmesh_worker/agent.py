@@ -79,9 +79,11 @@ class _Membership:
     async def _work(self) -> None:
         settings = self._settings
         source = await self._source
-        folder = await self._fetch(source)
-        architecture = Architecture.from_config(json.loads(source.config_json))
-        await in_background(lambda: read_checkpoint(folder, architecture))
+        folder = Path()
+        if not source.dummy_weights:
+            folder = await self._fetch(source)
+            architecture = Architecture.from_config(json.loads(source.config_json))
+            await in_background(lambda: read_checkpoint(folder, architecture))
         interface = settings.interface or await in_background(
             lambda: interface_towards(settings.scheduler)
         )

@@ -1,8 +1,10 @@
 """A page of memory that a rank writes and its agent reads, even after the rank has died."""
 
+import contextlib
 import enum
 import mmap
 import os
+from collections.abc import Iterator
 from typing import Self
 
 _PAGE_BYTES = 4096
@@ -17,6 +19,7 @@ class Activity(enum.IntEnum):
     LOADING = 3
     COMPUTING = 4
     WAITING_FOR_PEERS = 5
+    CAPTURING = 6
 
 
 # How long each activity may go without progress. A rank that waits for a stalled peer gets
@@ -27,6 +30,7 @@ STALL_SECONDS = {
     Activity.LOADING: 120.0,
     Activity.COMPUTING: 60.0,
     Activity.WAITING_FOR_PEERS: 90.0,
+    Activity.CAPTURING: 20.0,
 }
 # The libraries' own time-outs come before the agent's, because their errors say more.
 RENDEZVOUS_SECONDS = 30.0
@@ -38,6 +42,7 @@ class Progress:
         self.descriptor = descriptor
         self._page = mmap.mmap(descriptor, _PAGE_BYTES)
         self._numbers = memoryview(self._page)[:_ERROR_OFFSET].cast("Q")
+        self._counted_as: Activity | None = None
 
     @classmethod
     def create(cls) -> Self:
@@ -46,8 +51,18 @@ class Progress:
         return cls(descriptor)
 
     def advance(self, activity: Activity) -> None:
-        self._numbers[_ACTIVITY] = activity
+        self._numbers[_ACTIVITY] = self._counted_as or activity
         self._numbers[_COUNTER] += 1
+
+    @contextlib.contextmanager
+    def counting_as(self, activity: Activity) -> Iterator[None]:
+        """Hold all that the rank does meanwhile to this activity's deadline."""
+        self._counted_as = activity
+        self.advance(activity)
+        try:
+            yield
+        finally:
+            self._counted_as = None
 
     def read(self) -> tuple[int, Activity]:
         return self._numbers[_COUNTER], Activity(self._numbers[_ACTIVITY])

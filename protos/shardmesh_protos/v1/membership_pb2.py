@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from shardmesh_protos.v1 import tokens_pb2 as shardmesh__protos_dot_v1_dot_tokens__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n$shardmesh_protos/v1/membership.proto\x12\x0cshardmesh.v1\x1a shardmesh_protos/v1/tokens.proto\"\x9b\x01\n\x10JoinAgentRequest\x12)\n\x05hello\x18\x01 \x01(\x0b\x32\x18.shardmesh.v1.AgentHelloH\x00\x12$\n\x05phase\x18\x02 \x01(\x0b\x32\x13.shardmesh.v1.PhaseH\x00\x12+\n\trank_exit\x18\x03 \x01(\x0b\x32\x16.shardmesh.v1.RankExitH\x00\x42\t\n\x07message\"V\n\nAgentHello\x12\x10\n\x08\x61gent_id\x18\x01 \x01(\t\x12\x0c\n\x04host\x18\x02 \x01(\t\x12\x0b\n\x03pid\x18\x03 \x01(\r\x12\r\n\x05ranks\x18\x04 \x01(\r\x12\x0c\n\x04\x63pus\x18\x05 \x03(\r\"9\n\x05Phase\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x15\n\x08progress\x18\x02 \x01(\x02H\x00\x88\x01\x01\x42\x0b\n\t_progress\"7\n\x08RankExit\x12\x0b\n\x03pid\x18\x01 \x01(\r\x12\r\n\x05\x63\x61use\x18\x02 \x01(\t\x12\x0f\n\x07stalled\x18\x03 \x01(\x08\"a\n\x11JoinAgentResponse\x12*\n\x05model\x18\x01 \x01(\x0b\x32\x19.shardmesh.v1.ModelSourceH\x00\x12\x15\n\x0breplace_pid\x18\x02 \x01(\rH\x00\x42\t\n\x07message\"Z\n\x0bModelSource\x12\x10\n\x08location\x18\x01 \x01(\t\x12\x0e\n\x06\x63ommit\x18\x02 \x01(\t\x12\x14\n\x0cweight_files\x18\x03 \x03(\t\x12\x13\n\x0b\x63onfig_json\x18\x04 \x01(\t\"\xc2\x01\n\x0fJoinRankRequest\x12(\n\x05hello\x18\x01 \x01(\x0b\x32\x17.shardmesh.v1.RankHelloH\x00\x12$\n\x05phase\x18\x02 \x01(\x0b\x32\x13.shardmesh.v1.PhaseH\x00\x12(\n\x05ready\x18\x03 \x01(\x0b\x32\x17.shardmesh.v1.RankReadyH\x00\x12*\n\x06result\x18\x04 \x01(\x0b\x32\x18.shardmesh.v1.StepResultH\x00\x42\t\n\x07message\"S\n\tRankHello\x12\x10\n\x08\x61gent_id\x18\x01 \x01(\t\x12\x0b\n\x03pid\x18\x02 \x01(\r\x12\x13\n\x0b\x64\x65vice_type\x18\x03 \x01(\t\x12\x12\n\nrendezvous\x18\x04 \x01(\t\"k\n\tRankReady\x12\x11\n\tkv_blocks\x18\x01 \x01(\r\x12\x16\n\x0ekv_block_bytes\x18\x02 \x01(\r\x12\x0f\n\x07\x62\x61\x63kend\x18\x03 \x01(\t\x12\x11\n\ttransport\x18\x04 \x01(\t\x12\x0f\n\x07threads\x18\x05 \x01(\r\"q\n\x10JoinRankResponse\x12.\n\nassignment\x18\x01 \x01(\x0b\x32\x18.shardmesh.v1.AssignmentH\x00\x12\"\n\x04step\x18\x02 \x01(\x0b\x32\x12.shardmesh.v1.StepH\x00\x42\t\n\x07message\"\xca\x01\n\nAssignment\x12\x10\n\x08group_id\x18\x01 \x01(\t\x12\r\n\x05\x65poch\x18\x02 \x01(\r\x12\x0c\n\x04rank\x18\x03 \x01(\r\x12\x0c\n\x04size\x18\x04 \x01(\r\x12\x12\n\nrendezvous\x18\x05 \x01(\t\x12\x13\n\x0bsingle_host\x18\x06 \x01(\x08\x12\x13\n\x0b\x63pu_sharers\x18\x07 \x01(\r\x12\x13\n\x0b\x63onfig_json\x18\x08 \x01(\t\x12,\n\x08settings\x18\t \x01(\x0b\x32\x1a.shardmesh.v1.RankSettings\"\xac\x01\n\x0cRankSettings\x12\r\n\x05\x64type\x18\x01 \x01(\t\x12\x0f\n\x07\x62\x61\x63kend\x18\x02 \x01(\t\x12\x1b\n\x0ekv_cache_bytes\x18\x03 \x01(\x04H\x00\x88\x01\x01\x12\x1e\n\x16gpu_memory_utilization\x18\x04 \x01(\x02\x12\x15\n\rmin_kv_tokens\x18\x05 \x01(\r\x12\x15\n\rmax_kv_tokens\x18\x06 \x01(\x04\x42\x11\n\x0f_kv_cache_bytes\"\x8d\x01\n\x04Step\x12\r\n\x05\x65poch\x18\x01 \x01(\r\x12\x0e\n\x06number\x18\x02 \x01(\x04\x12\x14\n\x0creleased_ids\x18\x03 \x03(\x04\x12+\n\nadmissions\x18\x04 \x03(\x0b\x32\x17.shardmesh.v1.Admission\x12#\n\x06\x63hunks\x18\x05 \x03(\x0b\x32\x13.shardmesh.v1.Chunk\"\xeb\x01\n\tAdmission\x12\x13\n\x0bsequence_id\x18\x01 \x01(\x04\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\x12\x15\n\rprompt_length\x18\x03 \x01(\r\x12(\n\x08sampling\x18\x04 \x01(\x0b\x32\x16.shardmesh.v1.Sampling\x12@\n\rtrace_context\x18\x05 \x03(\x0b\x32).shardmesh.v1.Admission.TraceContextEntry\x1a\x33\n\x11TraceContextEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"N\n\x05\x43hunk\x12\x13\n\x0bsequence_id\x18\x01 \x01(\x04\x12\r\n\x05start\x18\x02 \x01(\r\x12\r\n\x05\x63ount\x18\x03 \x01(\r\x12\x12\n\nnew_blocks\x18\x04 \x03(\r\"W\n\nStepResult\x12\r\n\x05\x65poch\x18\x01 \x01(\r\x12\x0e\n\x06number\x18\x02 \x01(\x04\x12*\n\x06tokens\x18\x03 \x03(\x0b\x32\x1a.shardmesh.v1.SampledToken2\xad\x01\n\nMembership\x12P\n\tJoinAgent\x12\x1e.shardmesh.v1.JoinAgentRequest\x1a\x1f.shardmesh.v1.JoinAgentResponse(\x01\x30\x01\x12M\n\x08JoinRank\x12\x1d.shardmesh.v1.JoinRankRequest\x1a\x1e.shardmesh.v1.JoinRankResponse(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n$shardmesh_protos/v1/membership.proto\x12\x0cshardmesh.v1\x1a shardmesh_protos/v1/tokens.proto\"\x9b\x01\n\x10JoinAgentRequest\x12)\n\x05hello\x18\x01 \x01(\x0b\x32\x18.shardmesh.v1.AgentHelloH\x00\x12$\n\x05phase\x18\x02 \x01(\x0b\x32\x13.shardmesh.v1.PhaseH\x00\x12+\n\trank_exit\x18\x03 \x01(\x0b\x32\x16.shardmesh.v1.RankExitH\x00\x42\t\n\x07message\"V\n\nAgentHello\x12\x10\n\x08\x61gent_id\x18\x01 \x01(\t\x12\x0c\n\x04host\x18\x02 \x01(\t\x12\x0b\n\x03pid\x18\x03 \x01(\r\x12\r\n\x05ranks\x18\x04 \x01(\r\x12\x0c\n\x04\x63pus\x18\x05 \x03(\r\"9\n\x05Phase\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x15\n\x08progress\x18\x02 \x01(\x02H\x00\x88\x01\x01\x42\x0b\n\t_progress\"7\n\x08RankExit\x12\x0b\n\x03pid\x18\x01 \x01(\r\x12\r\n\x05\x63\x61use\x18\x02 \x01(\t\x12\x0f\n\x07stalled\x18\x03 \x01(\x08\"a\n\x11JoinAgentResponse\x12*\n\x05model\x18\x01 \x01(\x0b\x32\x19.shardmesh.v1.ModelSourceH\x00\x12\x15\n\x0breplace_pid\x18\x02 \x01(\rH\x00\x42\t\n\x07message\"q\n\x0bModelSource\x12\x10\n\x08location\x18\x01 \x01(\t\x12\x0e\n\x06\x63ommit\x18\x02 \x01(\t\x12\x14\n\x0cweight_files\x18\x03 \x03(\t\x12\x13\n\x0b\x63onfig_json\x18\x04 \x01(\t\x12\x15\n\rdummy_weights\x18\x05 \x01(\x08\"\xee\x01\n\x0fJoinRankRequest\x12(\n\x05hello\x18\x01 \x01(\x0b\x32\x17.shardmesh.v1.RankHelloH\x00\x12$\n\x05phase\x18\x02 \x01(\x0b\x32\x13.shardmesh.v1.PhaseH\x00\x12(\n\x05ready\x18\x03 \x01(\x0b\x32\x17.shardmesh.v1.RankReadyH\x00\x12*\n\x06result\x18\x04 \x01(\x0b\x32\x18.shardmesh.v1.StepResultH\x00\x12*\n\x06loaded\x18\x05 \x01(\x0b\x32\x18.shardmesh.v1.RankLoadedH\x00\x42\t\n\x07message\"\x0c\n\nRankLoaded\"S\n\tRankHello\x12\x10\n\x08\x61gent_id\x18\x01 \x01(\t\x12\x0b\n\x03pid\x18\x02 \x01(\r\x12\x13\n\x0b\x64\x65vice_type\x18\x03 \x01(\t\x12\x12\n\nrendezvous\x18\x04 \x01(\t\"k\n\tRankReady\x12\x11\n\tkv_blocks\x18\x01 \x01(\r\x12\x16\n\x0ekv_block_bytes\x18\x02 \x01(\r\x12\x0f\n\x07\x62\x61\x63kend\x18\x03 \x01(\t\x12\x11\n\ttransport\x18\x04 \x01(\t\x12\x0f\n\x07threads\x18\x05 \x01(\r\"\x9a\x01\n\x10JoinRankResponse\x12.\n\nassignment\x18\x01 \x01(\x0b\x32\x18.shardmesh.v1.AssignmentH\x00\x12\"\n\x04step\x18\x02 \x01(\x0b\x32\x12.shardmesh.v1.StepH\x00\x12\'\n\x07warm_up\x18\x03 \x01(\x0b\x32\x14.shardmesh.v1.WarmUpH\x00\x42\t\n\x07message\"\x08\n\x06WarmUp\"\xca\x01\n\nAssignment\x12\x10\n\x08group_id\x18\x01 \x01(\t\x12\r\n\x05\x65poch\x18\x02 \x01(\r\x12\x0c\n\x04rank\x18\x03 \x01(\r\x12\x0c\n\x04size\x18\x04 \x01(\r\x12\x12\n\nrendezvous\x18\x05 \x01(\t\x12\x13\n\x0bsingle_host\x18\x06 \x01(\x08\x12\x13\n\x0b\x63pu_sharers\x18\x07 \x01(\r\x12\x13\n\x0b\x63onfig_json\x18\x08 \x01(\t\x12,\n\x08settings\x18\t \x01(\x0b\x32\x1a.shardmesh.v1.RankSettings\"\x96\x02\n\x0cRankSettings\x12\r\n\x05\x64type\x18\x01 \x01(\t\x12\x0f\n\x07\x62\x61\x63kend\x18\x02 \x01(\t\x12\x1b\n\x0ekv_cache_bytes\x18\x03 \x01(\x04H\x00\x88\x01\x01\x12\x1e\n\x16gpu_memory_utilization\x18\x04 \x01(\x02\x12\x15\n\rmin_kv_tokens\x18\x05 \x01(\r\x12\x15\n\rmax_kv_tokens\x18\x06 \x01(\x04\x12\x15\n\rdummy_weights\x18\x07 \x01(\x08\x12\x15\n\renforce_eager\x18\x08 \x01(\x08\x12\x13\n\x0bstep_tokens\x18\t \x01(\r\x12\x11\n\tsequences\x18\n \x01(\r\x12\x12\n\nmax_length\x18\x0b \x01(\rB\x11\n\x0f_kv_cache_bytes\"\x8d\x01\n\x04Step\x12\r\n\x05\x65poch\x18\x01 \x01(\r\x12\x0e\n\x06number\x18\x02 \x01(\x04\x12\x14\n\x0creleased_ids\x18\x03 \x03(\x04\x12+\n\nadmissions\x18\x04 \x03(\x0b\x32\x17.shardmesh.v1.Admission\x12#\n\x06\x63hunks\x18\x05 \x03(\x0b\x32\x13.shardmesh.v1.Chunk\"\xeb\x01\n\tAdmission\x12\x13\n\x0bsequence_id\x18\x01 \x01(\x04\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\x12\x15\n\rprompt_length\x18\x03 \x01(\r\x12(\n\x08sampling\x18\x04 \x01(\x0b\x32\x16.shardmesh.v1.Sampling\x12@\n\rtrace_context\x18\x05 \x03(\x0b\x32).shardmesh.v1.Admission.TraceContextEntry\x1a\x33\n\x11TraceContextEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"N\n\x05\x43hunk\x12\x13\n\x0bsequence_id\x18\x01 \x01(\x04\x12\r\n\x05start\x18\x02 \x01(\r\x12\r\n\x05\x63ount\x18\x03 \x01(\r\x12\x12\n\nnew_blocks\x18\x04 \x03(\r\"W\n\nStepResult\x12\r\n\x05\x65poch\x18\x01 \x01(\r\x12\x0e\n\x06number\x18\x02 \x01(\x04\x12*\n\x06tokens\x18\x03 \x03(\x0b\x32\x1a.shardmesh.v1.SampledToken2\xad\x01\n\nMembership\x12P\n\tJoinAgent\x12\x1e.shardmesh.v1.JoinAgentRequest\x1a\x1f.shardmesh.v1.JoinAgentResponse(\x01\x30\x01\x12M\n\x08JoinRank\x12\x1d.shardmesh.v1.JoinRankRequest\x1a\x1e.shardmesh.v1.JoinRankResponse(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -45,29 +45,33 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_JOINAGENTRESPONSE']._serialized_start=450
   _globals['_JOINAGENTRESPONSE']._serialized_end=547
   _globals['_MODELSOURCE']._serialized_start=549
-  _globals['_MODELSOURCE']._serialized_end=639
-  _globals['_JOINRANKREQUEST']._serialized_start=642
-  _globals['_JOINRANKREQUEST']._serialized_end=836
-  _globals['_RANKHELLO']._serialized_start=838
-  _globals['_RANKHELLO']._serialized_end=921
-  _globals['_RANKREADY']._serialized_start=923
-  _globals['_RANKREADY']._serialized_end=1030
-  _globals['_JOINRANKRESPONSE']._serialized_start=1032
-  _globals['_JOINRANKRESPONSE']._serialized_end=1145
-  _globals['_ASSIGNMENT']._serialized_start=1148
-  _globals['_ASSIGNMENT']._serialized_end=1350
-  _globals['_RANKSETTINGS']._serialized_start=1353
-  _globals['_RANKSETTINGS']._serialized_end=1525
-  _globals['_STEP']._serialized_start=1528
-  _globals['_STEP']._serialized_end=1669
-  _globals['_ADMISSION']._serialized_start=1672
-  _globals['_ADMISSION']._serialized_end=1907
-  _globals['_ADMISSION_TRACECONTEXTENTRY']._serialized_start=1856
-  _globals['_ADMISSION_TRACECONTEXTENTRY']._serialized_end=1907
-  _globals['_CHUNK']._serialized_start=1909
-  _globals['_CHUNK']._serialized_end=1987
-  _globals['_STEPRESULT']._serialized_start=1989
-  _globals['_STEPRESULT']._serialized_end=2076
-  _globals['_MEMBERSHIP']._serialized_start=2079
-  _globals['_MEMBERSHIP']._serialized_end=2252
+  _globals['_MODELSOURCE']._serialized_end=662
+  _globals['_JOINRANKREQUEST']._serialized_start=665
+  _globals['_JOINRANKREQUEST']._serialized_end=903
+  _globals['_RANKLOADED']._serialized_start=905
+  _globals['_RANKLOADED']._serialized_end=917
+  _globals['_RANKHELLO']._serialized_start=919
+  _globals['_RANKHELLO']._serialized_end=1002
+  _globals['_RANKREADY']._serialized_start=1004
+  _globals['_RANKREADY']._serialized_end=1111
+  _globals['_JOINRANKRESPONSE']._serialized_start=1114
+  _globals['_JOINRANKRESPONSE']._serialized_end=1268
+  _globals['_WARMUP']._serialized_start=1270
+  _globals['_WARMUP']._serialized_end=1278
+  _globals['_ASSIGNMENT']._serialized_start=1281
+  _globals['_ASSIGNMENT']._serialized_end=1483
+  _globals['_RANKSETTINGS']._serialized_start=1486
+  _globals['_RANKSETTINGS']._serialized_end=1764
+  _globals['_STEP']._serialized_start=1767
+  _globals['_STEP']._serialized_end=1908
+  _globals['_ADMISSION']._serialized_start=1911
+  _globals['_ADMISSION']._serialized_end=2146
+  _globals['_ADMISSION_TRACECONTEXTENTRY']._serialized_start=2095
+  _globals['_ADMISSION_TRACECONTEXTENTRY']._serialized_end=2146
+  _globals['_CHUNK']._serialized_start=2148
+  _globals['_CHUNK']._serialized_end=2226
+  _globals['_STEPRESULT']._serialized_start=2228
+  _globals['_STEPRESULT']._serialized_end=2315
+  _globals['_MEMBERSHIP']._serialized_start=2318
+  _globals['_MEMBERSHIP']._serialized_end=2491
 # @@protoc_insertion_point(module_scope)

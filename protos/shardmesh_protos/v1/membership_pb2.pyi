@@ -195,12 +195,15 @@ class ModelSource(_message.Message):
     COMMIT_FIELD_NUMBER: _builtins.int
     WEIGHT_FILES_FIELD_NUMBER: _builtins.int
     CONFIG_JSON_FIELD_NUMBER: _builtins.int
+    DUMMY_WEIGHTS_FIELD_NUMBER: _builtins.int
     location: _builtins.str
     """A hub name, or the absolute path of a folder."""
     commit: _builtins.str
     """The hub's commit. Empty for a folder."""
     config_json: _builtins.str
     """The text of config.json."""
+    dummy_weights: _builtins.bool
+    """Ranks make up random weights, so there are no files to find."""
     @_builtins.property
     def weight_files(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The weight files to download from the hub."""
@@ -212,10 +215,11 @@ class ModelSource(_message.Message):
         commit: _builtins.str = ...,
         weight_files: _abc.Iterable[_builtins.str] | None = ...,
         config_json: _builtins.str = ...,
+        dummy_weights: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["commit", b"commit", "config_json", b"config_json", "location", b"location", "weight_files", b"weight_files"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["commit", b"commit", "config_json", b"config_json", "dummy_weights", b"dummy_weights", "location", b"location", "weight_files", b"weight_files"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -231,6 +235,7 @@ class JoinRankRequest(_message.Message):
     PHASE_FIELD_NUMBER: _builtins.int
     READY_FIELD_NUMBER: _builtins.int
     RESULT_FIELD_NUMBER: _builtins.int
+    LOADED_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def hello(self) -> Global___RankHello:
         """The first message."""
@@ -247,6 +252,10 @@ class JoinRankRequest(_message.Message):
     def result(self) -> Global___StepResult:
         """A step is done."""
 
+    @_builtins.property
+    def loaded(self) -> Global___RankLoaded:
+        """It has its weights, and waits for WarmUp."""
+
     def __init__(
         self,
         *,
@@ -254,16 +263,34 @@ class JoinRankRequest(_message.Message):
         phase: Global___Phase | None = ...,
         ready: Global___RankReady | None = ...,
         result: Global___StepResult | None = ...,
+        loaded: Global___RankLoaded | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["hello", b"hello", "message", b"message", "phase", b"phase", "ready", b"ready", "result", b"result"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["hello", b"hello", "loaded", b"loaded", "message", b"message", "phase", b"phase", "ready", b"ready", "result", b"result"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["hello", b"hello", "message", b"message", "phase", b"phase", "ready", b"ready", "result", b"result"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["hello", b"hello", "loaded", b"loaded", "message", b"message", "phase", b"phase", "ready", b"ready", "result", b"result"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_message: _TypeAlias = _typing.Literal["hello", "phase", "ready", "result"]  # noqa: Y015
+    _WhichOneofReturnType_message: _TypeAlias = _typing.Literal["hello", "phase", "ready", "result", "loaded"]  # noqa: Y015
     _WhichOneofArgType_message: _TypeAlias = _typing.Literal["message", b"message"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_message) -> _WhichOneofReturnType_message | None: ...
 
 Global___JoinRankRequest: _TypeAlias = JoinRankRequest  # noqa: Y015
+
+@_typing.final
+class RankLoaded(_message.Message):
+    """Ends a rank's loading."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RankLoaded: _TypeAlias = RankLoaded  # noqa: Y015
 
 @_typing.final
 class RankHello(_message.Message):
@@ -345,6 +372,7 @@ class JoinRankResponse(_message.Message):
 
     ASSIGNMENT_FIELD_NUMBER: _builtins.int
     STEP_FIELD_NUMBER: _builtins.int
+    WARM_UP_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def assignment(self) -> Global___Assignment:
         """The first message, sent once there are enough ranks for a group."""
@@ -353,21 +381,43 @@ class JoinRankResponse(_message.Message):
     def step(self) -> Global___Step:
         """Work to do, in order. The next step may arrive while this one runs."""
 
+    @_builtins.property
+    def warm_up(self) -> Global___WarmUp:
+        """The second message."""
+
     def __init__(
         self,
         *,
         assignment: Global___Assignment | None = ...,
         step: Global___Step | None = ...,
+        warm_up: Global___WarmUp | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["assignment", b"assignment", "message", b"message", "step", b"step"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["assignment", b"assignment", "message", b"message", "step", b"step", "warm_up", b"warm_up"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["assignment", b"assignment", "message", b"message", "step", b"step"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["assignment", b"assignment", "message", b"message", "step", b"step", "warm_up", b"warm_up"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_message: _TypeAlias = _typing.Literal["assignment", "step"]  # noqa: Y015
+    _WhichOneofReturnType_message: _TypeAlias = _typing.Literal["assignment", "step", "warm_up"]  # noqa: Y015
     _WhichOneofArgType_message: _TypeAlias = _typing.Literal["message", b"message"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_message) -> _WhichOneofReturnType_message | None: ...
 
 Global___JoinRankResponse: _TypeAlias = JoinRankResponse  # noqa: Y015
+
+@_typing.final
+class WarmUp(_message.Message):
+    """Every rank has loaded. Until then none enters a collective, where a slow disk would time it out."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___WarmUp: _TypeAlias = WarmUp  # noqa: Y015
 
 @_typing.final
 class Assignment(_message.Message):
@@ -437,10 +487,15 @@ class RankSettings(_message.Message):
     GPU_MEMORY_UTILIZATION_FIELD_NUMBER: _builtins.int
     MIN_KV_TOKENS_FIELD_NUMBER: _builtins.int
     MAX_KV_TOKENS_FIELD_NUMBER: _builtins.int
+    DUMMY_WEIGHTS_FIELD_NUMBER: _builtins.int
+    ENFORCE_EAGER_FIELD_NUMBER: _builtins.int
+    STEP_TOKENS_FIELD_NUMBER: _builtins.int
+    SEQUENCES_FIELD_NUMBER: _builtins.int
+    MAX_LENGTH_FIELD_NUMBER: _builtins.int
     dtype: _builtins.str
     """The weights' type in memory, or "auto"."""
     backend: _builtins.str
-    """"auto", "cpu" or "reference"."""
+    """"auto", "cpu", "cuda" or "reference"."""
     kv_cache_bytes: _builtins.int
     """Bytes of KV cache per rank. Unset: the rank decides."""
     gpu_memory_utilization: _builtins.float
@@ -449,6 +504,16 @@ class RankSettings(_message.Message):
     """The KV cache must hold this many tokens."""
     max_kv_tokens: _builtins.int
     """It never needs to hold more than this many."""
+    dummy_weights: _builtins.bool
+    """As in ModelSource."""
+    enforce_eager: _builtins.bool
+    """Capture no CUDA graphs."""
+    step_tokens: _builtins.int
+    """The most tokens in a step."""
+    sequences: _builtins.int
+    """The most sequences that are admitted and not yet released."""
+    max_length: _builtins.int
+    """The most tokens in a sequence."""
     def __init__(
         self,
         *,
@@ -458,10 +523,15 @@ class RankSettings(_message.Message):
         gpu_memory_utilization: _builtins.float = ...,
         min_kv_tokens: _builtins.int = ...,
         max_kv_tokens: _builtins.int = ...,
+        dummy_weights: _builtins.bool = ...,
+        enforce_eager: _builtins.bool = ...,
+        step_tokens: _builtins.int = ...,
+        sequences: _builtins.int = ...,
+        max_length: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_kv_cache_bytes", b"_kv_cache_bytes", "kv_cache_bytes", b"kv_cache_bytes"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_kv_cache_bytes", b"_kv_cache_bytes", "backend", b"backend", "dtype", b"dtype", "gpu_memory_utilization", b"gpu_memory_utilization", "kv_cache_bytes", b"kv_cache_bytes", "max_kv_tokens", b"max_kv_tokens", "min_kv_tokens", b"min_kv_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_kv_cache_bytes", b"_kv_cache_bytes", "backend", b"backend", "dtype", b"dtype", "dummy_weights", b"dummy_weights", "enforce_eager", b"enforce_eager", "gpu_memory_utilization", b"gpu_memory_utilization", "kv_cache_bytes", b"kv_cache_bytes", "max_kv_tokens", b"max_kv_tokens", "max_length", b"max_length", "min_kv_tokens", b"min_kv_tokens", "sequences", b"sequences", "step_tokens", b"step_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__kv_cache_bytes: _TypeAlias = _typing.Literal["kv_cache_bytes"]  # noqa: Y015
     _WhichOneofArgType__kv_cache_bytes: _TypeAlias = _typing.Literal["_kv_cache_bytes", b"_kv_cache_bytes"]  # noqa: Y015

@@ -233,7 +233,7 @@ class RankStatus(_message.Message):
     pid: _builtins.int
     """The process."""
     phase: _builtins.str
-    """"connecting", "loading" or "serving"."""
+    """"connecting", "loading", "warming", "capturing" or "serving"."""
     progress: _builtins.float
     """The share of the phase that is done, where it is known."""
     backend: _builtins.str

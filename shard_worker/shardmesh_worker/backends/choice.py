@@ -1,5 +1,6 @@
 """Picking the back end for a rank."""
 
+import importlib.util
 import logging
 from typing import Any
 
@@ -13,13 +14,17 @@ _log = logging.getLogger(__name__)
 _REBUILD = "Install a C++ compiler and Python's headers, then install Shardmesh again."
 
 
+def runs_cpu_kernels(name: str, device: torch.device) -> bool:
+    wanted = device.type == "cpu" and name in ("auto", "cpu")
+    return wanted and importlib.util.find_spec("shardmesh_worker._kernels") is not None
+
+
 def choose_backend(
     name: str, device: torch.device, dtype: torch.dtype, threads: int
 ) -> Backend[Any]:
     if device.type != "cpu":
         if name == "cpu":
             raise OperatorError("--backend cpu needs workers that are started with --device cpu.")
-        torch.cuda.set_device(device)
         return ReferenceBackend(device, dtype)
     if name != "reference":
         try:

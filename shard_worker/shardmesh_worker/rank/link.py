@@ -24,6 +24,10 @@ class SchedulerLink:
     def send(self, **message: Any) -> None:
         self._outbox.put(pb.JoinRankRequest(**message))
 
+    def close(self) -> None:
+        """Any thread may call it, to end another's wait in `receive`."""
+        self._channel.close()
+
     def receive(self) -> pb.JoinRankResponse | None:
         """The next message, or None once the stream has ended. Keepalives bound the wait."""
         try:
