@@ -6,7 +6,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 KERNELS := CMakeLists.txt $(wildcard shard_worker/kernels/*.* shard_worker/kernels/*/*)
 
-.PHONY: demo serve test test-install lint bench protos
+.PHONY: demo serve test test-triton test-install lint bench gpu-check gpu-wheels protos
 
 demo: .venv/server
 	$(BIN)/python examples/demo.py
@@ -15,7 +15,13 @@ serve: .venv/server
 	exec $(BIN)/shardmesh serve $(MODEL) $(ARGS)
 
 test: .venv/dev
-	$(BIN)/pytest --ignore tests/install $(ARGS)
+	$(BIN)/pytest --ignore tests/install --ignore tests/gpu $(ARGS)
+	$(if $(ARGS),,$(MAKE) test-triton)
+
+# The GPU path without a GPU: compiled for real cards, and run under Triton's interpreter.
+test-triton: .venv/dev
+	$(BIN)/pytest tests/gpu/test_compile.py
+	$(BIN)/python -m benchmarks.gpu --device cpu
 
 # Builds and installs the package into new environments, which takes minutes.
 test-install: .venv/dev
@@ -32,6 +38,13 @@ lint: .venv/dev
 
 bench: .venv/server
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# Installs nothing, so that it runs on a host with no network. It takes .venv if there is one.
+gpu-check:
+	$(if $(wildcard .venv/dev),$(BIN)/python,$(PYTHON)) -m benchmarks.gpu $(ARGS)
+
+gpu-wheels: .venv/created
+	$(BIN)/python -m benchmarks.gpu.checkout
 
 protos: .venv/dev
 	protos/stubs.sh write $(BIN)

@@ -50,7 +50,8 @@ def import_seconds() -> float:
 def measure_mesh(
     name: str, weight_bytes: int, shards: int, threads: int, runs: int, meter: Meter
 ) -> Figures:
-    with serving(name, shards, threads // shards) as mesh:
+    layout = f"-tp={shards}", f"--threads-per-rank={threads // shards}"
+    with serving(name, *layout, "--device=cpu", "--backend=cpu") as mesh:
         speeds: dict[str, list[float]] = {workload.name: [] for workload in WORKLOADS}
         for workload in WORKLOADS * runs:  # in turns, so that no workload meets only a noisy spell
             speeds[workload.name].append(mesh.tokens_per_second(workload))

@@ -14,10 +14,10 @@ from typing import Any
 import psutil
 
 from benchmarks.workloads import Workload
-from shardmesh import AsyncClient, Client, SamplingParams
+from shardmesh import AsyncClient, Client, SamplingParams, ShardmeshError
 from shardmesh_common.addresses import free_ports
 
-_SHARDMESH = str(Path(sys.executable).with_name("shardmesh"))
+_SHARDMESH = (sys.executable, "-m", "shardmesh_cli")
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Mesh:
         return (used() - before) / seconds
 
     def group(self) -> dict[str, Any]:
-        command = [_SHARDMESH, "status", "--json", f"--scheduler={self.scheduler}"]
+        command = [*_SHARDMESH, "status", "--json", f"--scheduler={self.scheduler}"]
         return json.loads(subprocess.check_output(command, timeout=30))["groups"][0]
 
     async def _run(self, workload: Workload) -> float:
@@ -60,21 +60,28 @@ class Mesh:
 
 
 @contextlib.contextmanager
-def serving(model: str, shards: int, threads_per_rank: int) -> Iterator[Mesh]:
+def serving(model: str, *flags: str) -> Iterator[Mesh]:
     http, grpc, scheduler = free_ports(3)
-    command = [_SHARDMESH, "serve", model, f"-tp={shards}", "--device=cpu", "--backend=cpu"]
-    command += [f"--threads-per-rank={threads_per_rank}", f"--port={http}", f"--grpc-port={grpc}"]
+    command = [*_SHARDMESH, "serve", model, *flags, f"--port={http}", f"--grpc-port={grpc}"]
     started = time.perf_counter()
     with subprocess.Popen([*command, f"--scheduler-port={scheduler}"]) as serve:
         try:
             with Client(f"127.0.0.1:{grpc}") as client:
-                client.wait_until_ready(timeout=300)
+                _wait_until_ready(client, serve)
             seconds = time.perf_counter() - started
             yield Mesh(
                 psutil.Process(serve.pid), f"127.0.0.1:{grpc}", f"127.0.0.1:{scheduler}", seconds
             )
         finally:
             serve.terminate()
+
+
+def _wait_until_ready(client: Client, serve: subprocess.Popen[bytes]) -> None:
+    deadline = time.monotonic() + 300
+    while serve.poll() is None and time.monotonic() < deadline:
+        with contextlib.suppress(ShardmeshError):
+            return client.wait_until_ready(timeout=1)
+    sys.exit("The mesh did not come up. Its own messages are above.")
 
 
 def peak_memory(pid: int) -> int:

@@ -3,7 +3,7 @@
 import time
 
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from benchmarks.workloads import Workload
 
@@ -13,22 +13,23 @@ def transformers_tokens_per_second(
 ) -> dict[str, float]:
     torch.set_num_threads(threads)
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    _seconds(model, [[1] * 32], 4)  # warm-up
+    return {one.name: generate_tokens_per_second(model, one) for one in workloads}
 
-    def seconds(prompts: list[list[int]], output: int) -> float:
-        ids = torch.tensor(prompts)
-        started = time.perf_counter()
-        model.generate(
-            ids,
-            attention_mask=torch.ones_like(ids),
-            do_sample=False,
-            min_new_tokens=output,
-            max_new_tokens=output,
-        )
-        return time.perf_counter() - started
 
-    seconds([[1] * 32], 4)  # warm-up
-    return {
-        one.name: one.counted_tokens
-        / seconds(one.fresh_prompts(model.config.vocab_size), one.output)
-        for one in workloads
-    }
+def generate_tokens_per_second(model: PreTrainedModel, workload: Workload) -> float:
+    prompts = workload.fresh_prompts(model.config.vocab_size)
+    return workload.counted_tokens / _seconds(model, prompts, workload.output)
+
+
+def _seconds(model: PreTrainedModel, prompts: list[list[int]], output: int) -> float:
+    ids = torch.tensor(prompts, device=model.device)
+    started = time.perf_counter()
+    model.generate(
+        ids,
+        attention_mask=torch.ones_like(ids),
+        do_sample=False,
+        min_new_tokens=output,
+        max_new_tokens=output,
+    ).cpu()
+    return time.perf_counter() - started

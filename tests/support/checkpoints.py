@@ -73,23 +73,33 @@ def save_untied_model(folder):
     return folder
 
 
+def save_wide_model(folder):
+    """Heads, widths and a vocabulary of real sizes, for a GPU. In bfloat16."""
+    model = _model(
+        vocab_size=32_003,
+        hidden_size=1024,
+        intermediate_size=2816,
+        num_attention_heads=12,
+        num_key_value_heads=4,
+        head_dim=128,
+        spread=0.04,
+    )
+    model.to(torch.bfloat16).save_pretrained(folder)
+    byte_level_tokenizer().save_pretrained(folder)
+    return folder
+
+
 def edit_config(folder, **changes):
     file = folder / "config.json"
     file.write_text(json.dumps(json.loads(file.read_text()) | changes))
 
 
-def _model(**shape):
+def _model(spread=0.2, **shape):
     torch.manual_seed(0)
-    config = LlamaConfig(
-        vocab_size=VOCABULARY,
-        hidden_size=72,
-        intermediate_size=101,
-        num_hidden_layers=3,
-        max_position_embeddings=CONTEXT,
-        **shape,
-    )
+    tiny = {"vocab_size": VOCABULARY, "hidden_size": 72, "intermediate_size": 101}
+    config = LlamaConfig(num_hidden_layers=3, max_position_embeddings=CONTEXT, **tiny | shape)
     model = LlamaForCausalLM(config)
     # transformers starts norms at one and biases at zero, which would hide mistakes in both.
     for name, parameter in model.named_parameters():
-        parameter.data.normal_(1 if "norm" in name else 0, 0.2)
+        parameter.data.normal_(1 if "norm" in name else 0, spread)
     return model

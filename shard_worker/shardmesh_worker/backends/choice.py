@@ -2,16 +2,25 @@
 
 import importlib.util
 import logging
-from typing import Any
+import os
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from shardmesh_common.errors import OperatorError
-from shardmesh_worker.backends.interface import Backend
+from shardmesh_protos.v1.membership_pb2 import RankSettings
+from shardmesh_worker.backends.cuda.card import card_of
+from shardmesh_worker.backends.cuda.staging import StepLimits
+from shardmesh_worker.backends.interface import HostBackend
 from shardmesh_worker.backends.reference import ReferenceBackend
+
+if TYPE_CHECKING:  # it needs Triton
+    from shardmesh_worker.backends.cuda.backend import CudaBackend
 
 _log = logging.getLogger(__name__)
 _REBUILD = "Install a C++ compiler and Python's headers, then install Shardmesh again."
+_GET_TRITON = "It needs the triton package, a C compiler and Python's headers on every GPU host."
 
 
 def runs_cpu_kernels(name: str, device: torch.device) -> bool:
@@ -20,12 +29,46 @@ def runs_cpu_kernels(name: str, device: torch.device) -> bool:
 
 
 def choose_backend(
-    name: str, device: torch.device, dtype: torch.dtype, threads: int
-) -> Backend[Any]:
-    if device.type != "cpu":
-        if name == "cpu":
-            raise OperatorError("--backend cpu needs workers that are started with --device cpu.")
+    settings: RankSettings,
+    device: torch.device,
+    dtype: torch.dtype,
+    threads: int,
+    all_agree: Callable[[bool], bool],
+) -> "HostBackend[Any] | CudaBackend":
+    """`all_agree` asks the group, whose GPU ranks must exchange the same tensors."""
+    torch.set_num_threads(threads)
+    if device.type == "cpu" and settings.backend != "cuda":
+        return _cpu_backend(settings.backend, threads)
+    if settings.backend == "cpu":
+        raise OperatorError("--backend cpu needs workers that are started with --device cpu.")
+    if device.type == "cpu" and os.environ.get("TRITON_INTERPRET") != "1":
+        raise OperatorError(
+            "--backend cuda needs a GPU, and this worker has none that torch can use. "
+            "Leave the flag out, or set TRITON_INTERPRET=1 to check the kernels slowly on CPU."
+        )
+
+    if dtype == torch.bfloat16 and not all_agree(_has_bfloat16(device)):
+        if settings.dtype != "auto":
+            raise OperatorError("A device of this group has no bfloat16. Use --dtype float16.")
+        _log.warning("A device of this group has no bfloat16, so the model runs in float16.")
+        dtype = torch.float16
+    if settings.backend == "reference":
         return ReferenceBackend(device, dtype)
+
+    fault = _triton_fault(device)
+    if not all_agree(fault is None):
+        cause = f"Triton cannot run: {fault}." if fault else "Triton cannot run on another rank."
+        if settings.backend == "cuda":
+            raise OperatorError(f"{cause} {_GET_TRITON}")
+        _log.warning("%s So the far slower reference back end runs. %s", cause, _GET_TRITON)
+        return ReferenceBackend(device, dtype)
+    from shardmesh_worker.backends.cuda.backend import CudaBackend
+
+    limits = StepLimits(settings.step_tokens, settings.sequences, settings.max_length)
+    return CudaBackend(device, dtype, limits, card_of(device))
+
+
+def _cpu_backend(name: str, threads: int) -> HostBackend[Any]:
     if name != "reference":
         try:
             from shardmesh_worker.backends.cpu import CpuBackend
@@ -39,5 +82,20 @@ def choose_backend(
         else:
             torch.set_num_threads(1)  # torch's idle threads would spin against the kernels'
             return CpuBackend(threads)
-    torch.set_num_threads(threads)
-    return ReferenceBackend(device)
+    return ReferenceBackend(torch.device("cpu"))
+
+
+def _has_bfloat16(device: torch.device) -> bool:
+    """Cards before Ampere lack it, and Triton's interpreter multiplies it wrongly."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+def _triton_fault(device: torch.device) -> str | None:
+    try:
+        import triton
+
+        if device.type == "cuda":
+            triton.runtime.driver.active.get_current_target()  # compiles Triton's own C helper
+    except Exception as error:
+        return str(error).rstrip(".")
+    return None

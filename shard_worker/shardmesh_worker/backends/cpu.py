@@ -11,7 +11,7 @@ from torch import Tensor
 
 from shardmesh_models.sharding import BLOCK_TOKENS, Heads
 from shardmesh_worker import _kernels
-from shardmesh_worker.backends.interface import Draw, Floats, Span, Weights
+from shardmesh_worker.backends.interface import Draw, Floats, Ids, Span, Weights
 
 _WEIGHT_TYPES = {
     torch.bfloat16: _kernels.WeightType.bfloat16,
@@ -68,9 +68,9 @@ class _Linear:
         self._kernels.product(self._matrix, x, out)
         return out
 
-    def lookup(self, ids: NDArray[np.int64]) -> Floats:
+    def lookup(self, ids: Ids) -> Floats:
         out = np.empty((len(ids), self._inputs), np.float32)
-        self._kernels.lookup(self._matrix, ids, out)
+        self._kernels.lookup(self._matrix, np.asarray(ids), out)
         return out
 
 

@@ -5,15 +5,17 @@ times a numpy one, which would show between the CPU's short kernels.
 """
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, Protocol, TypeVar, runtime_checkable
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from shardmesh_models.sharding import Heads
 
 Floats = NDArray[np.float32]
+Ids = NDArray[np.int64] | Tensor
 Rows = TypeVar("Rows", Tensor, Floats)
 
 
@@ -40,10 +42,21 @@ class Draw(NamedTuple):
     noise_key: int  # 64 bits, and the only source of chance
 
 
+class Penalties(NamedTuple):
+    repetition: float = 1
+    presence: float = 0
+    frequency: float = 0
+
+
+def cache_dtype(activations: torch.dtype) -> torch.dtype:
+    """Keys and values take two bytes, and float16 has the more exact ones."""
+    return torch.float16 if activations == torch.float32 else activations
+
+
 class Linear(Protocol[Rows]):
     def __call__(self, x: Rows, /) -> Rows: ...
 
-    def lookup(self, ids: NDArray[np.int64]) -> Rows:
+    def lookup(self, ids: Ids) -> Rows:
         """Rows of the matrix, and zeros for ids outside it."""
 
 
@@ -71,7 +84,13 @@ class Backend(Protocol[Rows]):
         self, heads: Heads, frequencies: Sequence[float], layers: int, blocks: int
     ) -> PagedAttention[Rows]: ...
 
-    def zeros_like(self, x: Rows) -> Rows: ...
+    def zeros_like(self, x: Rows) -> Rows:
+        """A residual to add `x` to."""
+
+
+@runtime_checkable
+class HostBackend(Backend[Rows], Protocol[Rows]):
+    """Gives its tokens to the host. The `cuda` back end's sampler keeps them on the device."""
 
     def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
         """Pick a token from each row of float32 logits."""

@@ -2,14 +2,12 @@
 
 from collections.abc import Callable, Sequence
 
-import numpy as np
 import torch
 import torch.nn.functional as F
-from numpy.typing import NDArray
 from torch import Tensor
 
 from shardmesh_models.sharding import BLOCK_TOKENS, Heads
-from shardmesh_worker.backends.interface import Draw, Span, Weights
+from shardmesh_worker.backends.interface import Draw, Ids, Span, Weights, cache_dtype
 
 _LOW_32_BITS = 0xFFFFFFFF
 
@@ -43,8 +41,7 @@ class ReferenceBackend:
         self, heads: Heads, frequencies: Sequence[float], layers: int, blocks: int
     ) -> "_PagedAttention":
         shape = (layers, 2, blocks * BLOCK_TOKENS, len(heads.kvs), heads.size)
-        dtype = torch.float16 if self._dtype == torch.float32 else self._dtype
-        cache = torch.empty(shape, dtype=dtype, device=self._device)
+        cache = torch.empty(shape, dtype=cache_dtype(self._dtype), device=self._device)
         return _PagedAttention(heads, torch.tensor(frequencies, device=self._device), cache)
 
     def zeros_like(self, x: Tensor) -> Tensor:
@@ -65,8 +62,8 @@ class _Linear:
     def __call__(self, x: Tensor, /) -> Tensor:
         return F.linear(x, self._matrix, self._bias)
 
-    def lookup(self, ids: NDArray[np.int64]) -> Tensor:
-        wanted = torch.tensor(ids, device=self._matrix.device)
+    def lookup(self, ids: Ids) -> Tensor:
+        wanted = torch.as_tensor(ids, device=self._matrix.device)
         nearest = wanted.clamp(0, len(self._matrix) - 1)
         return self._matrix[nearest].masked_fill((nearest != wanted)[:, None], 0)
 
@@ -90,7 +87,8 @@ class _PagedAttention:
         angles = positions[:, None, None] * self._frequencies
         self._cos, self._sin = angles.cos(), angles.sin()
 
-    def __call__(self, layer: int, qkv: Tensor, /) -> Tensor:
+    def __call__(self, layer: int, qkv: Tensor, /, window: int | None = None) -> Tensor:
+        """With a `window`, a token sees only that many tokens, itself included."""
         heads = self._heads
         q, k, v = qkv.unflatten(1, (-1, heads.size)).split(  # each [token, head, dimension]
             [len(heads.queries), len(heads.kvs), len(heads.kvs)], dim=1
@@ -104,7 +102,8 @@ class _PagedAttention:
         queries = self._rotate(q).split([len(positions) for positions, _ in self._contexts])
         for query, (positions, slots) in zip(queries, self._contexts, strict=True):
             keys, values = cache[:, slots][:, :, self._kv_of_query].to(q.dtype).transpose(1, 2)
-            visible = torch.arange(len(slots), device=q.device) <= positions[:, None]
+            ages = positions[:, None] - torch.arange(len(slots), device=q.device)
+            visible = (ages >= 0) & (ages < (window or len(slots)))
             mixed = F.scaled_dot_product_attention(
                 query.transpose(0, 1)[None], keys[None], values[None], visible
             )

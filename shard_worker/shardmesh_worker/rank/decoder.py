@@ -7,14 +7,12 @@ by inputs, so each needs one all-reduce. The embedding and the head are split by
 from collections.abc import Callable
 from typing import Generic
 
-import numpy as np
 import torch
 import torch.nn.functional as F
-from numpy.typing import NDArray
 from torch import Tensor
 
 from shardmesh_models.sharding import Shard, split
-from shardmesh_worker.backends.interface import Backend, Linear, PagedAttention, Rows, Weights
+from shardmesh_worker.backends.interface import Backend, Ids, Linear, PagedAttention, Rows, Weights
 from shardmesh_worker.progress import Activity, Progress
 from shardmesh_worker.rank.collectives import Group
 from shardmesh_worker.rank.weights import WeightReader
@@ -60,6 +58,7 @@ class Decoder(Generic[Rows]):
         progress: Progress,
     ) -> None:
         model = shard.model
+        self.vocab_size = model.vocab_size
         self._shard = shard
         self._backend: Backend[Rows] = backend
         self._group = group
@@ -80,9 +79,12 @@ class Decoder(Generic[Rows]):
         return self._backend.paged_attention(heads, model.rope_frequencies, model.layers, blocks)
 
     def forward(
-        self, token_ids: NDArray[np.int64], attend: PagedAttention[Rows], wanted: list[int]
+        self, token_ids: Ids, attend: PagedAttention[Rows], wanted: list[int] | Tensor | None
     ) -> Rows:
-        """Cache every token's keys and values, and return the final states of the wanted rows."""
+        """Cache every token's keys and values, and return the final states of the wanted rows.
+
+        None wants every row.
+        """
         all_reduce = self._group.all_reduce
         x = self._embedding.lookup(token_ids - self._shard.vocabulary.start)  # [tokens, hidden]
         all_reduce(x)
@@ -90,8 +92,9 @@ class Decoder(Generic[Rows]):
         for index, layer in enumerate(self._layers):
             self._progress.advance(Activity.COMPUTING)
             x = attend(index, layer.qkv(layer.attention_norm(x, residual)))
-            if layer is self._layers[-1]:  # no later attention reads the other rows
-                if not wanted:
+            # No later attention reads the other rows.
+            if layer is self._layers[-1] and wanted is not None:
+                if not len(wanted):
                     return residual[:0]
                 x, residual = x[wanted], residual[wanted]
             x = layer.attention_out(x)
@@ -101,8 +104,8 @@ class Decoder(Generic[Rows]):
         return self._final_norm(x, residual)
 
     def logits(self, states: Rows) -> Tensor:
-        """[rows, whole vocabulary], in float32."""
-        mine = torch.as_tensor(self._head(states)).float()
+        """[rows, whole vocabulary]"""
+        mine = torch.as_tensor(self._head(states))
         if self._group.size == 1:
             return mine
         shares = self._group.all_gather(F.pad(mine, (0, self._widths[0] - mine.shape[1])))

@@ -1,4 +1,4 @@
-"""Runs the scheduler's steps."""
+"""Runs the scheduler's steps one at a time, on a back end that computes while the host waits."""
 
 from array import array
 from typing import Generic
@@ -8,7 +8,7 @@ import torch
 
 from shardmesh_protos.v1.membership_pb2 import Step, StepResult
 from shardmesh_protos.v1.tokens_pb2 import SampledToken
-from shardmesh_worker.backends.interface import Backend, PagedAttention, Rows, Span
+from shardmesh_worker.backends.interface import HostBackend, PagedAttention, Rows, Span
 from shardmesh_worker.rank.collectives import Group
 from shardmesh_worker.rank.decoder import Decoder
 from shardmesh_worker.rank.sampler import sample
@@ -23,12 +23,12 @@ class Runner(Generic[Rows]):
         self,
         decoder: Decoder[Rows],
         attention: PagedAttention[Rows],
-        backend: Backend[Rows],
+        backend: HostBackend[Rows],
         group: Group,
     ) -> None:
         self._decoder: Decoder[Rows] = decoder
         self._attention: PagedAttention[Rows] = attention
-        self._backend: Backend[Rows] = backend
+        self._backend: HostBackend[Rows] = backend
         self._group = group
         self._sequences: dict[int, Sequence] = {}
 
@@ -61,7 +61,7 @@ class Runner(Generic[Rows]):
 
     def _extend(self, sequences: list[Sequence], states: Rows) -> list[SampledToken]:
         """Append each sequence's next token. Only rank 0 samples, so that ranks cannot disagree."""
-        logits = self._decoder.logits(states)
+        logits = self._decoder.logits(states).float()
         tokens = sample(self._backend, logits, sequences) if self._group.rank == 0 else []
         token_ids = [token.token_id for token in tokens] or [0] * len(sequences)
         if self._group.size > 1:

@@ -1,56 +1,41 @@
-"""From logits to tokens: penalties, the draw, and log-probabilities."""
-
-import hashlib
-import struct
+"""From logits to tokens, on back ends that compute while the host waits."""
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from shardmesh_protos.v1.tokens_pb2 import SampledToken
-from shardmesh_worker.backends.interface import Backend, Draw, Rows
+from shardmesh_worker.backends.interface import HostBackend, Rows
+from shardmesh_worker.rank.logprobs import logprobs_of
 from shardmesh_worker.rank.sequence import Sequence
 
-# Stands for "impossible", because JSON has no infinity.
-_LOWEST_LOGPROB = -9999.0
 
-
-def sample(backend: Backend[Rows], logits: Tensor, sequences: list[Sequence]) -> list[SampledToken]:
+def sample(
+    backend: HostBackend[Rows], logits: Tensor, sequences: list[Sequence]
+) -> list[SampledToken]:
     """Pick each sequence's next token. Overwrites `logits`."""
-    logprobs = {}
+    asking = {}
     for row, sequence in enumerate(sequences):
-        if sequence.sampling.HasField("logprobs"):
-            logprobs[row] = _logprobs(logits[row])
+        if sequence.alternatives is not None:
+            asking[row] = sequence.alternatives, logits[row : row + 1].clone()
         _penalize(logits, row, sequence)
-    token_ids = backend.sample(logits, [_draw(sequence) for sequence in sequences])
+    token_ids = backend.sample(logits, [one.draw(len(one.tokens)) for one in sequences])
 
     tokens = [SampledToken(token_id=token_id) for token_id in token_ids]
-    for row, values in logprobs.items():
-        top = values.topk(min(sequences[row].sampling.logprobs, len(values)))
-        tokens[row].logprob = float(values[token_ids[row]])
-        tokens[row].top_token_ids.extend(top.indices.tolist())
-        tokens[row].top_logprobs.extend(top.values.tolist())
+    # Row by row, so that the order of equal alternatives cannot depend on the batch.
+    for row, (alternatives, unpenalized) in asking.items():
+        chosen = torch.tensor([token_ids[row]], device=logits.device)
+        logprobs_of(unpenalized, chosen, alternatives).report([(tokens[row], alternatives)])
     return tokens
 
 
-def _logprobs(logits: Tensor) -> Tensor:
-    return logits.log_softmax(0).nan_to_num_(nan=_LOWEST_LOGPROB, neginf=_LOWEST_LOGPROB)
-
-
-def _draw(sequence: Sequence) -> Draw:
-    sampling = sequence.sampling
-    source = struct.pack("<qII", sampling.seed, sampling.choice, len(sequence.tokens))
-    key = int.from_bytes(hashlib.blake2b(source, digest_size=8).digest())
-    return Draw(sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p, key)
-
-
 def _penalize(logits: Tensor, row: int, sequence: Sequence) -> None:
-    sampling = sequence.sampling
-    if (factor := sampling.repetition_penalty) != 1:
+    factor, presence, frequency = sequence.penalties
+    if factor != 1:
         seen = torch.tensor(np.unique(sequence.tokens), device=logits.device)
         values = logits[row, seen]
         logits[row, seen] = torch.where(values > 0, values / factor, values * factor)
-    if sampling.presence_penalty or sampling.frequency_penalty:
+    if presence or frequency:
         generated = np.unique(sequence.tokens[sequence.prompt_length :], return_counts=True)
         ids, counts = (torch.tensor(part, device=logits.device) for part in generated)
-        logits[row, ids] -= counts * sampling.frequency_penalty + sampling.presence_penalty
+        logits[row, ids] -= counts * frequency + presence

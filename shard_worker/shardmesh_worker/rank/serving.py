@@ -1,15 +1,69 @@
 """A rank's loop: take a step from the scheduler, and give back its result."""
 
-from typing import Any
+import queue
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
+from shardmesh_protos.v1.membership_pb2 import StepResult
 from shardmesh_worker.progress import Activity, Progress
 from shardmesh_worker.rank.link import SchedulerLink
 from shardmesh_worker.rank.runner import Runner
 
+if TYPE_CHECKING:  # it needs Triton
+    from shardmesh_worker.rank.device_runner import DeviceRunner
 
-def serve_steps(runner: Runner[Any], link: SchedulerLink, progress: Progress) -> None:
+
+def serve_steps(
+    runner: "Runner[Any] | DeviceRunner", link: SchedulerLink, progress: Progress
+) -> None:
     progress.advance(Activity.IDLE)
+    if isinstance(runner, Runner):
+        while message := link.receive():
+            progress.advance(Activity.COMPUTING)
+            link.send(result=runner.run(message.step))
+            progress.advance(Activity.IDLE)
+        return
+
+    # A GPU that waits for a peer looks like one that is stuck, so it gets the longer deadline.
+    reporter = _Reporter(link, progress, has_peers=runner.has_peers)
     while message := link.receive():
-        progress.advance(Activity.COMPUTING)
-        link.send(result=runner.run(message.step))
-        progress.advance(Activity.IDLE)
+        reporter.expect()
+        reporter.add(runner.launch(message.step))
+    if reporter.failure:
+        raise reporter.failure
+
+
+class _Reporter:
+    """Waits for the GPU in a thread of its own, so that the next step is queued meanwhile."""
+
+    def __init__(self, link: SchedulerLink, progress: Progress, *, has_peers: bool) -> None:
+        self.failure: Exception | None = None
+        self._link = link
+        self._progress = progress
+        self._waiting = Activity.WAITING_FOR_PEERS if has_peers else Activity.COMPUTING
+        # Holds no more than the steps that the scheduler has in flight.
+        self._results: queue.SimpleQueue[Callable[[], StepResult]] = queue.SimpleQueue()
+        self._unreported = 0
+        self._lock = threading.Lock()
+        threading.Thread(target=self._report, daemon=True).start()
+
+    def expect(self) -> None:
+        with self._lock:
+            self._unreported += 1
+            self._progress.advance(Activity.COMPUTING)
+
+    def add(self, result: Callable[[], StepResult]) -> None:
+        self._progress.advance(self._waiting)
+        self._results.put(result)
+
+    def _report(self) -> None:
+        try:
+            while True:
+                self._link.send(result=self._results.get()())
+                with self._lock:
+                    self._unreported -= 1
+                    self._progress.advance(self._waiting if self._unreported else Activity.IDLE)
+        except Exception as error:
+            self.failure = error
+            self._link.close()

@@ -1,0 +1,121 @@
+"""The model on a GPU, as a machine with fixed inputs and outputs that never makes the host wait."""
+
+import functools
+from array import array
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from shardmesh_models.sharding import blocks_for, split
+from shardmesh_worker.backends.cuda.backend import CudaBackend
+from shardmesh_worker.backends.cuda.sampling import Choice, Sampler
+from shardmesh_worker.backends.cuda.staging import Marker, Staging
+from shardmesh_worker.backends.interface import Draw, Penalties, Span
+from shardmesh_worker.rank.collectives import Group
+from shardmesh_worker.rank.decoder import Decoder
+from shardmesh_worker.rank.graphs import Graphs, ladder, leave_default_stream
+
+
+class Decode(NamedTuple):
+    """A sequence's last sampled token, which only the device knows."""
+
+    span: Span
+    choice: Choice
+
+
+class Prefill(NamedTuple):
+    span: Span
+    token_ids: Sequence[int]
+    choice: Choice | None  # None until the sequence's end is reached
+
+
+class DeviceModel:
+    def __init__(
+        self, decoder: Decoder[Tensor], backend: CudaBackend, group: Group, blocks: int
+    ) -> None:
+        device, limits = backend.device, backend.limits
+        leave_default_stream(device)
+        self.device = device
+        self.seats = seats = limits.sequences
+        # Padding gets a block and a seat of its own, after the real ones.
+        self._spare_block = blocks
+        self._padding = Decode(
+            Span(0, 1, array("i", [blocks])), Choice(seats, Draw(0, 0, 1, 0, 0), Penalties())
+        )
+        self.sampler = Sampler(device, decoder.vocab_size, rows=seats, seats=seats + 1)
+        # A row for each choice of the last step: first the decodes, then the prefills.
+        self.logits = torch.zeros((seats, decoder.vocab_size), device=device)
+        self.tokens = torch.zeros(seats, dtype=torch.int32, device=device)
+        self.graphs = Graphs(device)
+        self._limits = limits
+        self._decoder = decoder
+        self._attention = decoder.allocate_cache(blocks + 1)
+        self._group = group
+        self._inputs = Staging(
+            device, wanted=(torch.int64, (seats,)), token_ids=(torch.int32, (limits.tokens,))
+        )
+
+    def launch(self, decodes: list[Decode], prefills: list[Prefill]) -> None:
+        """Queue a step. A batch that only decodes is padded to the size of a graph."""
+        if not prefills and (size := self.graphs.size_for(len(decodes))):
+            self._stage(decodes + [self._padding] * (size - len(decodes)), [])
+            self.graphs.replay(size)
+            return
+
+        token_ids, wanted = array("i", [0] * len(decodes)), list(range(len(decodes)))
+        for prefill in prefills:
+            token_ids.extend(iter(prefill.token_ids))
+            if prefill.choice:
+                wanted.append(len(token_ids) - 1)
+        self._inputs.send(token_ids=token_ids, wanted=wanted)
+        self._stage(decodes, prefills)
+        self._compute(len(decodes), len(token_ids), self._inputs["wanted"][: len(wanted)])
+
+    def run_largest_steps(self) -> None:
+        """Compile every kernel, and take as much memory as any step will."""
+        limits, seats = self._limits, self.seats
+        self.launch([self._padding] * seats, [])
+        for sequences in (1, seats):
+            tokens = min(limits.tokens, sequences * limits.length)
+            lengths = [len(split(tokens, sequences, index)) for index in range(sequences)]
+            self.launch([], list(map(self._padding_prefill, lengths)))
+
+    def capture(self) -> None:
+        for size in reversed(ladder(self.seats)):  # smaller graphs reuse the largest one's memory
+            self._stage([self._padding] * size, [])
+            step = functools.partial(self._compute, size, size, None)
+            step()  # cuBLAS and NCCL set themselves up for each new size, which no graph can hold
+            self.graphs.capture(size, step)
+            self.graphs.replay(size)  # one that hangs should do so while it can be given up
+            self.mark().wait()
+
+    def mark(self) -> Marker:
+        """The end of all that is queued so far."""
+        marker = Marker(self.device)
+        marker.place()
+        return marker
+
+    def _padding_prefill(self, length: int) -> Prefill:
+        span = Span(0, length, [self._spare_block] * blocks_for(length))
+        return Prefill(span, [0] * length, self._padding.choice)
+
+    def _stage(self, decodes: list[Decode], prefills: list[Prefill]) -> None:
+        rows: list[Decode | Prefill] = [*decodes, *prefills]
+        self._attention.begin_step([row.span for row in rows])
+        self.sampler.begin_step([row.choice for row in rows if row.choice])
+
+    def _compute(self, decodes: int, tokens: int, wanted: Tensor | None) -> None:
+        token_ids = self._inputs["token_ids"][:tokens]
+        self.sampler.recall(token_ids[:decodes])
+        states = self._decoder.forward(token_ids, self._attention, wanted)
+        if not len(states):
+            return
+        logits, picked = self.logits[: len(states)], self.tokens[: len(states)]
+        logits.copy_(self._decoder.logits(states))
+        if self._group.rank == 0:  # alone, so that ranks cannot disagree
+            self.sampler.pick(logits, picked)
+        if self._group.size > 1:
+            picked = self._group.all_gather(picked)[0]
+        self.sampler.remember(picked)

@@ -1,0 +1,53 @@
+"""CUDA graphs of the decode step, for a ladder of batch sizes."""
+
+import bisect
+from collections.abc import Callable
+
+import torch
+
+# A larger step keeps the GPU busy for longer than Python needs to launch it.
+_LARGEST = 512
+
+
+def ladder(sequences: int) -> list[int]:
+    """Past 8, padding adds at most 7 rows or a quarter of the batch."""
+    top = min(sequences, _LARGEST)
+    sizes = [1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, _LARGEST, 32)]
+    return [size for size in sizes if size < top] + [top]
+
+
+def leave_default_stream(device: torch.device) -> None:
+    """CUDA cannot capture the default stream. With all work on one other, it shares one cache."""
+    if device.type == "cuda" and torch.cuda.current_stream() == torch.cuda.default_stream():
+        torch.cuda.synchronize()
+        torch.cuda.set_stream(torch.cuda.Stream())
+
+
+class Graphs:
+    def __init__(self, device: torch.device) -> None:
+        self.sizes: list[int] = []
+        self._replays: dict[int, Callable[[], None]] = {}
+        # Graphs may share their memory, since they run in turn and keep no result in it.
+        self._pool = torch.cuda.graph_pool_handle() if device.type == "cuda" else None
+
+    def capture(self, size: int, work: Callable[[], None]) -> None:
+        """`work` has run before, and reads and writes only tensors that outlive the graph."""
+        bisect.insort(self.sizes, size)
+        if self._pool is None:  # a CPU has no graphs, but it pads to the same sizes
+            self._replays[size] = work
+            return
+        graph = torch.cuda.CUDAGraph()
+        # By default, a call by another thread would spoil the capture, and NCCL's watchdog polls.
+        graph.capture_begin(self._pool, capture_error_mode="thread_local")
+        try:
+            work()
+        finally:
+            graph.capture_end()
+        self._replays[size] = graph.replay
+
+    def size_for(self, rows: int) -> int | None:
+        index = bisect.bisect_left(self.sizes, rows)
+        return self.sizes[index] if index < len(self.sizes) else None
+
+    def replay(self, size: int) -> None:
+        self._replays[size]()

@@ -1,0 +1,30 @@
+"""The device under test."""
+
+import torch
+
+from shardmesh_worker.backends.cuda.backend import CudaBackend
+from shardmesh_worker.backends.cuda.card import card_of
+from shardmesh_worker.backends.cuda.staging import StepLimits
+from shardmesh_worker.backends.reference import ReferenceBackend
+
+ON_GPU = torch.cuda.is_available()
+DEVICE = torch.device("cuda:0" if ON_GPU else "cpu")
+HAS_BFLOAT16 = ON_GPU and torch.cuda.get_device_capability() >= (8, 0)
+HALF_TYPES = [torch.float16, torch.bfloat16] if HAS_BFLOAT16 else [torch.float16]
+REFERENCE = ReferenceBackend(DEVICE)
+_LIMITS = StepLimits(tokens=2048, sequences=16, length=8192)
+
+
+def backend(dtype, limits=_LIMITS, card=None):
+    return CudaBackend(DEVICE, dtype, limits, card or card_of(DEVICE))
+
+
+def randn(*shape, dtype=torch.float32):
+    return torch.randn(shape).to(DEVICE, dtype)
+
+
+def assert_close(ours, expected, dtype):
+    """Within a few roundings of `dtype`, at the size of each row's largest value."""
+    assert ours.shape == expected.shape
+    error = (ours.float() - expected).abs() / expected.abs().amax(-1, keepdim=True)
+    assert error.max() <= 4 * max(torch.finfo(dtype).eps, 1e-6)

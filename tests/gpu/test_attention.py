@@ -1,0 +1,98 @@
+import random
+
+import pytest
+import torch
+
+from shardmesh_models.sharding import Heads, blocks_for
+from shardmesh_worker.backends.cuda.card import Card, card_of
+from shardmesh_worker.backends.interface import Span
+from tests.gpu.device import DEVICE, HALF_TYPES, ON_GPU, REFERENCE, assert_close, backend, randn
+
+TURING, AMPERE = Card(3, 64 * 1024), Card(3, 99 * 1024)
+OWN = card_of(DEVICE) if ON_GPU else Card(3, 227 * 1024)
+LAYOUTS = [
+    (Heads(range(8), 4, 128), None, OWN),
+    (Heads(range(5, 9), 3, 64), None, OWN),  # starts in the middle of a group
+    (Heads(range(2, 4), 3, 20), None, TURING),  # one query for each of two KV heads
+    (Heads(range(20), 20, 80), None, AMPERE),  # a group larger than the smallest product
+    (Heads(range(4, 6), 8, 96), 50, OWN),  # a part of one group
+    (Heads(range(2), 2, 256), None, OWN),
+    (Heads(range(3, 4), 1, 256), 33, TURING),
+    (Heads(range(3), 3, 64), 1, AMPERE),
+]
+
+
+class Pair:
+    """The kernels beside the reference, each with its cache. Ours starts full of NaN."""
+
+    def __init__(self, heads, dtype, card, blocks):
+        frequencies = [10_000 ** (-pair / heads.size) for pair in range(0, heads.size, 2)]
+        self.ours = backend(dtype, card=card).paged_attention(heads, frequencies, 2, blocks)
+        self.theirs = REFERENCE.paged_attention(heads, frequencies, 2, blocks)
+        for cache in self.ours._caches:
+            cache.fill_(torch.nan)
+        self.dtype = dtype
+        self.width = (len(heads.queries) + 2 * len(heads.kvs)) * heads.size
+
+    def check(self, spans, window=None, scale=1):
+        qkv = scale * randn(sum(span.length for span in spans), self.width, dtype=self.dtype)
+        self.theirs.begin_step(spans)
+        expected = self.theirs(1, qkv.float(), window)
+        self.ours.begin_step(spans)
+        rounding = torch.float16 if self.dtype == torch.float32 else self.dtype
+        assert_close(self.ours(1, qkv, window), expected, rounding)
+
+    def check_steps(self, steps, window=None):
+        """Each step gives a length for each sequence. Their blocks are scattered."""
+        needs = [blocks_for(sum(lengths)) for lengths in zip(*steps, strict=True)]
+        blocks = random.Random(0).sample(range(sum(needs)), sum(needs))
+        tables = [[blocks.pop() for _ in range(need)] for need in needs]
+        computed = [0] * len(tables)
+        for lengths in steps:
+            spans = list(map(Span, computed, lengths, tables))
+            computed = [span.start + span.length for span in spans]
+            self.check([span for span in spans if span.length], window)
+
+
+@pytest.mark.parametrize("dtype", HALF_TYPES, ids=str)
+@pytest.mark.parametrize(("heads", "window", "card"), LAYOUTS, ids=str)
+def test_ragged_steps_on_scattered_blocks_match_the_reference(heads, window, card, dtype):
+    steps = [(1, 16, 7), (1, 1, 62), (15, 1, 1), (1, 1, 1)]
+    if ON_GPU:
+        steps += [(1, 700, 333), (1, 1, 1000), (1, 1, 1)]
+    Pair(heads, dtype, card, blocks=160).check_steps(steps, window)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "window"), [(torch.float16, 200), (torch.float32, None)], ids=str
+)
+def test_a_long_context_is_split_and_merged(dtype, window):
+    """Its keys are written directly, since the interpreter would take minutes to compute them."""
+    heads, length = Heads(range(2), 2, 64), 2300
+    pair, table = Pair(heads, dtype, OWN._replace(multiprocessors=5), 150), list(range(150))[::-1]
+    known = randn(2, 150 * 16, 1, 64, dtype=torch.float16)
+    pair.theirs._cache[1] = known
+    pair.ours._caches[1].copy_(known.view(2, 150, 16, 64).transpose(0, 1))
+    pair.check([Span(length, 1, table)], window)
+    pair.check([Span(5, 1, [0]), Span(length + 1, 1, table)], window)
+    pair.check([Span(length + 2, 20, table)], window)
+
+
+def test_keys_and_values_never_become_infinite():
+    Pair(Heads(range(1), 1, 64), torch.float32, OWN, 1).check([Span(0, 1, [0])], scale=1e5)
+
+
+@pytest.mark.hardware
+def test_a_cache_may_have_more_values_than_32_bits_count():
+    heads, blocks = Heads(range(8), 1, 128), 66_000
+    assert blocks * 2 * 8 * 16 * 128 > 2**31
+    attend = backend(torch.float16).paged_attention(heads, [0.1] * 64, 1, blocks)
+    qkv = randn(20, 24 * 128, dtype=torch.float16)
+
+    def run(table):
+        attend.begin_step([Span(0, 19, table)])
+        first = attend(0, qkv[:19].clone())
+        attend.begin_step([Span(19, 1, table)])
+        return torch.cat([first, attend(0, qkv[19:].clone())])
+
+    assert torch.equal(run([blocks - 1, blocks - 2]), run([0, 1]))

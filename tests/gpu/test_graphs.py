@@ -1,0 +1,191 @@
+"""The device's runner, fed by the real planner with two steps in flight, in this process."""
+
+import collections
+import json
+import random
+
+import pytest
+import torch
+import triton
+
+from shardmesh_models.architecture import Architecture
+from shardmesh_models.sharding import Shard
+from shardmesh_protos.v1.membership_pb2 import Step
+from shardmesh_protos.v1.tokens_pb2 import Sampling
+from shardmesh_scheduler.core.planner import Limits, Planner
+from shardmesh_scheduler.core.sequence import Sequence
+from shardmesh_worker.backends.cuda.staging import StepLimits
+from shardmesh_worker.progress import Progress
+from shardmesh_worker.rank.collectives import SingleRank
+from shardmesh_worker.rank.decoder import Decoder
+from shardmesh_worker.rank.device_model import DeviceModel
+from shardmesh_worker.rank.device_runner import DeviceRunner
+from shardmesh_worker.rank.graphs import ladder
+from shardmesh_worker.rank.runner import Runner
+from shardmesh_worker.rank.weights import RandomWeights, StoredWeights
+from tests.gpu.device import DEVICE, HALF_TYPES, ON_GPU, REFERENCE, backend
+from tests.support.checkpoints import VOCABULARY
+
+SEATS, STEP_TOKENS, BLOCKS = (20, 100, 50) if ON_GPU else (4, 40, 5)
+STYLES = [
+    {"logprobs": 3},
+    {"temperature": 1, "top_k": 20, "top_p": 0.9, "logprobs": 0},
+    {"temperature": 0.5, "presence_penalty": 1, "frequency_penalty": 2},
+    {"repetition_penalty": 3, "logprobs": 20},
+]
+
+
+def architecture(folder):
+    return Architecture.from_config(json.loads((folder / "config.json").read_text()))
+
+
+def decoder(folder, on):
+    model = architecture(folder)
+    reader = StoredWeights(folder, model, "auto", lambda _: None)
+    return Decoder(Shard(model, 0, 1), reader, on, SingleRank(), Progress.create())
+
+
+def device_runner(folder, dtype, *, graphs):
+    """Its `launch`, and the sizes of the graphs that it has replayed since it started."""
+    on = backend(dtype, StepLimits(STEP_TOKENS, SEATS, 256))
+    model = DeviceModel(decoder(folder, on), on, SingleRank(), BLOCKS)
+    runner, replayed = DeviceRunner(model, SingleRank()), []
+    if ON_GPU:
+        runner.warm_up()
+    if graphs:
+        model.capture()
+    replay = model.graphs.replay
+    model.graphs.replay = lambda size: (replayed.append(size), replay(size))
+    return runner.launch, replayed
+
+
+def reference_runner(folder):
+    model = decoder(folder, REFERENCE)
+    runner = Runner(model, model.allocate_cache(BLOCKS), REFERENCE, SingleRank())
+
+    def launch(step):
+        result = runner.run(step)
+        return lambda: result
+
+    return launch
+
+
+class Cell:
+    def __init__(self, requests):
+        """Each request is a prompt, a count of tokens to generate, and a style."""
+        self.planner = Planner(Limits(BLOCKS, SEATS, STEP_TOKENS))
+        self.sampling = []
+        for number, (prompt, count, style) in enumerate(requests):
+            self.planner.add(Sequence(number, prompt, count))
+            plain = {"top_p": 1, "repetition_penalty": 1, "seed": number}
+            self.sampling.append(Sampling(**plain | style))
+
+    def step(self, plan):
+        step = Step(released_ids=plan.released_ids)
+        for one in plan.admitted:
+            step.admissions.add(
+                sequence_id=one.id,
+                token_ids=one.tokens,
+                prompt_length=one.prompt_length,
+                sampling=self.sampling[one.id],
+            )
+        for one, start, length, blocks, _ in plan.chunks:
+            step.chunks.add(sequence_id=one.id, start=start, count=length, new_blocks=blocks)
+        return step
+
+    def answers(self, launch):
+        answers, in_flight = [[] for _ in self.sampling], collections.deque()
+        while True:
+            while len(in_flight) < 2 and (plan := self.planner.plan()):
+                in_flight.append((plan, launch(self.step(plan))))
+            if not in_flight:
+                return answers
+            plan, result = in_flight.popleft()
+            tokens = result().tokens
+            for sequence, row, _ in self.planner.apply(plan, [one.token_id for one in tokens]):
+                answers[sequence.id].append(tokens[row])
+
+
+def crowd():
+    rng = random.Random(0)
+    if ON_GPU:
+        shapes = [(rng.randint(1, 16), rng.randint(40, 80)) for _ in range(30)] + [(130, 99)]
+    else:
+        shapes = [(13, 8), (13, 8), (13, 8), (1, 2)]
+    return [
+        (rng.choices(range(VOCABULARY), k=prompt), count, STYLES[number % len(STYLES)])
+        for number, (prompt, count) in enumerate(shapes)
+    ]
+
+
+@pytest.mark.parametrize("graphs", [True, False] if ON_GPU else [True])
+def test_a_crowd_gets_the_answers_of_the_reference_runner(untied_model, graphs):
+    launch, replayed = device_runner(untied_model, torch.float32, graphs=graphs)
+    cell = Cell(crowd())
+    answers = cell.answers(launch)
+    assert cell.planner.preemptions
+    assert set(replayed) == (set(ladder(SEATS)) if graphs else set())
+
+    for ours, theirs in zip(
+        answers, Cell(crowd()).answers(reference_runner(untied_model)), strict=True
+    ):
+        assert [one.token_id for one in ours] == [one.token_id for one in theirs]
+        for mine, expected in zip(ours, theirs, strict=True):
+            assert mine.logprob == pytest.approx(expected.logprob, abs=0.02)
+            assert mine.top_logprobs == pytest.approx(list(expected.top_logprobs), abs=0.02)
+
+
+@pytest.mark.parametrize("dtype", HALF_TYPES, ids=str)
+def test_graphs_give_the_same_bits_as_eager_steps(tied_model, dtype):
+    requests = [([number, 7], 30 if ON_GPU else 3, STYLES[number]) for number in range(2)]
+    (with_graphs, replayed), (eager, not_replayed) = (
+        device_runner(tied_model, dtype, graphs=graphs) for graphs in (True, False)
+    )
+    assert Cell(requests).answers(with_graphs) == Cell(requests).answers(eager)
+    assert (set(replayed), not_replayed) == ({2}, [])
+
+
+@pytest.mark.parametrize("sequences", [1, 3, 8, 100, 256, 5000])
+def test_the_ladder_covers_every_batch_with_little_padding(sequences):
+    sizes = ladder(sequences)
+    assert sizes == sorted(set(sizes))
+    assert sizes[-1] == min(sequences, 512)
+    for rows in range(1, sizes[-1] + 1):
+        assert min(size for size in sizes if size >= rows) - rows <= max(7, rows / 4)
+
+
+def test_random_weights_are_the_same_model_on_any_layout(tied_model):
+    reader = RandomWeights(architecture(tied_model), "float16", DEVICE, lambda _: None)
+    name = "model.layers.1.mlp.up_proj"
+    whole, part = (reader.outputs(name, rows).matrix for rows in (range(101), range(51, 101)))
+    assert torch.equal(whole[51:], part)
+    assert not torch.equal(whole, reader.outputs(name.replace("1", "2"), range(101)).matrix)
+
+
+@pytest.mark.hardware
+def test_steps_are_queued_while_the_gpu_is_busy(untied_model):
+    launch, replayed = device_runner(untied_model, torch.float16, graphs=True)
+    requests = [([number, 7, 8], 5, style) for number, style in enumerate(STYLES)]
+    Cell(requests).answers(launch)  # torch's store of pinned memory fills
+    cell, busy = Cell(requests), torch.cuda.Event()
+    replayed.clear()
+
+    torch.cuda._sleep(4 * 10**9)  # cycles
+    busy.record()
+    prefill, decode = (launch(cell.step(cell.planner.plan())) for _ in range(2))
+    assert not busy.query()
+    assert replayed == [4]
+    assert len(prefill().tokens) == len(decode().tokens) == 4
+
+
+@pytest.mark.hardware
+def test_no_kernel_is_compiled_after_warming_up(tied_model, monkeypatch):
+    launch, _ = device_runner(tied_model, torch.float32, graphs=False)
+    compiled = []
+    monkeypatch.setattr(
+        triton.knobs.runtime, "jit_post_compile_hook", lambda **what: compiled.append(what["repr"])
+    )
+    Cell(crowd()).answers(launch)
+    assert compiled == []
+    backend(torch.float32).add_norm(torch.ones(3), 1)(*torch.ones(2, 1, 3, device=DEVICE))
+    assert compiled

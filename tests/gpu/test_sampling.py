@@ -1,0 +1,71 @@
+import itertools
+import random
+
+import pytest
+import torch
+from transformers import RepetitionPenaltyLogitsProcessor
+
+from shardmesh_worker.backends.cuda.sampling import Choice, Sampler
+from shardmesh_worker.backends.interface import Draw, Penalties
+from tests.gpu.device import DEVICE, ON_GPU, REFERENCE, randn
+
+GREEDY = Draw(0, 0, 1, 0, 0)
+
+
+def pick(sampler, logits, choices):
+    tokens = torch.empty(len(logits), dtype=torch.int32, device=DEVICE)
+    sampler.begin_step(choices)
+    sampler.pick(logits, tokens)
+    sampler.remember(tokens)
+    return tokens.tolist()
+
+
+def sample(logits, draws):
+    sampler = Sampler(DEVICE, logits.shape[1], len(draws), len(draws))
+    return pick(sampler, logits, [Choice(n, draw, Penalties()) for n, draw in enumerate(draws)])
+
+
+@pytest.mark.parametrize("vocabulary", [1, 17, 1001, 128_256] if ON_GPU else [17])
+def test_draws_match_the_reference(vocabulary):
+    keys = random.Random(0)
+    settings = itertools.product([1e-5, 0.7, 2], [0, 1, 5], [1, 0.9, 1e-9], [0, 0.2, 1])
+    draws = [GREEDY, *(Draw(*one, keys.getrandbits(64)) for one in settings)]
+    draws = draws if ON_GPU else draws[::2]
+    logits = 3 * randn(len(draws), vocabulary)
+    assert sample(logits, draws) == REFERENCE.sample(logits, draws)
+
+
+def test_filters_keep_equal_logits_in_a_vocabulary_of_many_blocks():
+    keys = random.Random(0)
+    settings = [(0, 0, 1, 0), (1, 0, 1, 0), (2, 40, 1, 0), (1, 0, 0.5, 0), (2, 500, 0.9, 0.3)]
+    draws = [Draw(*one, keys.getrandbits(64)) for one in settings * (40 if ON_GPU else 1)]
+    logits = randn(len(draws), 8200, dtype=torch.bfloat16).float()
+    logits[:, -1] = logits.amax(1)
+    assert sample(logits, draws) == REFERENCE.sample(logits, draws)
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf, 3e38])
+def test_broken_logits_still_give_a_token_of_the_vocabulary(value):
+    logits = torch.full((6, 37), value, device=DEVICE)
+    logits[3:, ::2] = randn(19)
+    draws = [GREEDY, Draw(1e-45, 0, 0.5, 0, 1), Draw(1, 3, 0.5, 0.1, 1)] * 2
+    assert set(sample(logits, draws)) <= set(range(37))
+
+
+def test_penalties_count_the_prompt_earlier_answers_and_each_new_token():
+    sampler, penalties = Sampler(DEVICE, 12, rows=1, seats=3), Penalties(1.7, 0.3, 0.2)
+    sampler.load_history(2, torch.arange(12), prompt_length=0)  # the seat's earlier owner
+    prompt, answer = [3, 3, 4], [4, 5, 5]
+    sampler.load_history(2, torch.tensor(prompt + answer), len(prompt))
+    for key in range(16):
+        logits, draw = randn(1, 12), Draw(key % 2, 4, 1, 0, key)
+        seen = torch.tensor([prompt + answer], device=DEVICE)
+        counts = seen[0, len(prompt) :].bincount(minlength=12)
+        penalized = RepetitionPenaltyLogitsProcessor(1.7)(seen, logits.clone())
+        penalized -= 0.3 * (counts > 0) + 0.2 * counts
+        answer += REFERENCE.sample(penalized, [draw])
+        assert pick(sampler, logits, [Choice(2, draw, penalties)]) == answer[-1:]
+
+    recalled = torch.empty(1, dtype=torch.int32, device=DEVICE)
+    sampler.recall(recalled)
+    assert recalled.tolist() == answer[-1:]

@@ -1,0 +1,54 @@
+"""Two uneven shards: over NCCL, with the all-reduces inside the graphs, or over gloo on the CPU."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+
+from shardmesh import UnavailableError
+from tests.gpu.device import ON_GPU
+from tests.gpu.meshes import ENGINE, VISIBLE_GPUS, launch
+from tests.support.mesh import Mesh, greedy
+from tests.support.oracle import assert_matches_transformers
+
+
+@pytest.fixture(scope="module")
+def mesh(tied_model):
+    with Mesh() as mesh:
+        mesh.start("scheduler", tied_model, "-tp=2", "--dtype=float32", *ENGINE, **launch())
+        mesh.start("router", **launch())
+        if ON_GPU and len(VISIBLE_GPUS) == 1:
+            # NCCL refuses two ranks on one card, unless it takes them for two hosts.
+            for host in ("first", "second"):
+                mesh.start("worker", **launch(NCCL_HOSTID=host))
+        else:
+            mesh.start("worker", "--ranks=2", **launch(VISIBLE_GPUS[:2]))
+        mesh.wait_until_ready()
+        yield mesh
+
+
+def test_two_ranks_match_transformers(mesh, tied_model):
+    prompts = [list(range(5, 5 + length)) for length in ([1, 40, 300] if ON_GPU else [1, 8])]
+    params = greedy(20 if ON_GPU else 4, logprobs=5)
+    with ThreadPoolExecutor(len(prompts)) as pool:
+        replies = list(pool.map(lambda prompt: mesh.client.generate(prompt, params), prompts))
+    for prompt, reply in zip(prompts, replies, strict=True):
+        assert_matches_transformers(tied_model, prompt, reply)
+    status = mesh.status()
+    assert [rank.transport for rank in status.groups[0].ranks] == ["nccl" if ON_GPU else "gloo"] * 2
+    assert (status.groups[0].epoch, list(status.diagnoses)) == (
+        1,
+        [],
+    )  # so graphs were not given up
+
+
+@pytest.mark.hardware
+def test_a_rank_that_dies_does_not_leave_its_peer_waiting_in_a_graph(mesh):
+    expected = mesh.client.generate([5], greedy(5)).token_ids
+    chunks = mesh.client.stream([5], greedy(4000), timeout=60)
+    next(chunks)
+    psutil.Process(mesh.group().ranks[1].pid).kill()
+    with pytest.raises(UnavailableError, match="rank-crashed"):
+        list(chunks)
+    mesh.wait_until_ready()
+    assert mesh.client.generate([5], greedy(5)).token_ids == expected
