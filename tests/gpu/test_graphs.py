@@ -1,6 +1,7 @@
 """The device's runner, fed by the real planner with two steps in flight, in this process."""
 
 import collections
+import gc
 import json
 import random
 
@@ -47,6 +48,7 @@ def decoder(folder, on):
 
 def device_runner(folder, dtype, *, graphs):
     """Its `launch`, and the sizes of the graphs that it has replayed since it started."""
+    gc.collect()  # an earlier test's graphs must not be freed while these live
     on = backend(dtype, StepLimits(STEP_TOKENS, SEATS, 256))
     model = DeviceModel(decoder(folder, on), on, SingleRank(), BLOCKS)
     runner, replayed = DeviceRunner(model, SingleRank()), []

@@ -24,6 +24,8 @@ def leave_default_stream(device: torch.device) -> None:
 
 
 class Graphs:
+    """A process may have one set at a time: freeing a graph frees the cuBLAS workspace of all."""
+
     def __init__(self, device: torch.device) -> None:
         self.sizes: list[int] = []
         self._replays: dict[int, Callable[[], None]] = {}
@@ -39,10 +41,8 @@ class Graphs:
         graph = torch.cuda.CUDAGraph()
         # By default, a call by another thread would spoil the capture, and NCCL's watchdog polls.
         graph.capture_begin(self._pool, capture_error_mode="thread_local")
-        try:
-            work()
-        finally:
-            graph.capture_end()
+        work()  # if it fails the rank exits, and ending the capture would only hide the cause
+        graph.capture_end()
         self._replays[size] = graph.replay
 
     def size_for(self, rows: int) -> int | None:

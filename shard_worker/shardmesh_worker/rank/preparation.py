@@ -126,6 +126,7 @@ class _Preparation:
     def _measured_kv_blocks(self, decoder: Decoder[torch.Tensor], backend: "CudaBackend") -> int:
         """A graph holds the cache's address, so the rehearsal's graphs cannot be kept."""
         rehearsal = self._warm_runner(decoder, backend, blocks=0)
+        self._link.send(phase=pb.Phase(name="warming"))  # a fault from here on is not the graphs'
         blocks = self._kv_blocks()
         del rehearsal
         self._release_memory()
