@@ -15,7 +15,7 @@ serve: .venv/server
 	exec $(BIN)/shardmesh serve $(MODEL) $(ARGS)
 
 test: .venv/dev
-	$(BIN)/pytest --ignore tests/install --ignore tests/gpu $(ARGS)
+	$(BIN)/pytest --ignore tests/install $(ARGS)
 	$(if $(ARGS),,$(MAKE) test-triton)
 
 # The GPU path without a GPU: compiled for real cards, and run under Triton's interpreter.

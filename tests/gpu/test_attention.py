@@ -71,6 +71,7 @@ def test_a_long_context_is_split_and_merged(dtype, window):
     heads, length = Heads(range(2), 2, 64), 2300
     pair, table = Pair(heads, dtype, OWN._replace(multiprocessors=5), 150), list(range(150))[::-1]
     known = randn(2, 150 * 16, 1, 64, dtype=torch.float16)
+    known[0, 96:160] *= 4  # the keys of the last parts, which must outweigh all merged before them
     pair.theirs._cache[1] = known
     pair.ours._caches[1].copy_(known.view(2, 150, 16, 64).transpose(0, 1))
     pair.check([Span(length, 1, table)], window)

@@ -44,6 +44,11 @@ def test_filters_keep_equal_logits_in_a_vocabulary_of_many_blocks():
     assert sample(logits, draws) == REFERENCE.sample(logits, draws)
 
 
+def test_top_p_is_a_share_of_what_top_k_keeps():
+    logits = torch.linspace(0, -0.1, 16, device=DEVICE).repeat(12, 1)
+    assert set(sample(logits, [Draw(1, 4, 0.4, 0, key) for key in range(12)])) == {0, 1}
+
+
 @pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf, 3e38])
 def test_broken_logits_still_give_a_token_of_the_vocabulary(value):
     logits = torch.full((6, 37), value, device=DEVICE)
