@@ -15,6 +15,7 @@ DEFAULT_SCHEDULER = f"{LOOPBACK}:{SCHEDULER_PORT}"
 Model = Annotated[str, Parameter(help="A name on the Hugging Face hub, or a folder.")]
 Scheduler = Annotated[str, Parameter(help="The scheduler's address, as HOST:PORT.")]
 Config = Annotated[Path | None, Parameter(help="A YAML file with flag names as its keys.")]
+Json = Annotated[bool, Parameter(name="--json", negative=(), help="Print one line of JSON.")]
 TokenFile = Annotated[
     Path | None, Parameter(help="Holds the mesh's secret. Default: SHARDMESH_MESH_TOKEN.")
 ]

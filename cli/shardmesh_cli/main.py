@@ -10,17 +10,28 @@ from cyclopts import App, Parameter
 
 from shardmesh import ShardmeshError
 from shardmesh_cli.chat import chat
+from shardmesh_cli.doctor import doctor
 from shardmesh_cli.fallbacks import fill_from_environment_and_file
+from shardmesh_cli.plan import plan
 from shardmesh_cli.serve import serve
 from shardmesh_cli.services import router, scheduler, worker
 from shardmesh_cli.status import status
 from shardmesh_cli.vllm_flags import translate_arguments
 from shardmesh_common import lifeline
 from shardmesh_common.errors import OperatorError
-from shardmesh_common.logs import configure_logging
+from shardmesh_common.logs import configure_logging, printable
 from shardmesh_models.errors import ModelError
 
-_COMMANDS: list[Callable[..., None]] = [serve, scheduler, worker, router, status, chat]
+_COMMANDS: list[Callable[..., None]] = [
+    serve,
+    scheduler,
+    worker,
+    router,
+    status,
+    doctor,
+    plan,
+    chat,
+]
 
 
 def create_app() -> App:
@@ -49,4 +60,4 @@ def main() -> None:
     try:
         create_app()(translate_arguments(arguments))
     except (OperatorError, ModelError, ShardmeshError) as error:
-        sys.exit(f"Error: {error}")
+        sys.exit("Error: " + "\n".join(map(printable, str(error).split("\n"))))

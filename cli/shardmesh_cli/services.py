@@ -1,6 +1,9 @@
 """The commands that each run one service."""
 
 import asyncio
+import logging
+import os
+import sys
 from collections.abc import Coroutine
 from pathlib import Path
 from typing import Any
@@ -11,6 +14,8 @@ from shardmesh_common.addresses import Address
 from shardmesh_common.credentials import read_token
 from shardmesh_common.tasks import until_signalled
 from shardmesh_scheduler.settings import EngineSettings
+
+_log = logging.getLogger(__name__)
 
 
 def scheduler(
@@ -55,24 +60,30 @@ def worker(
     model
         A folder with this host's copy of the model. Default: the scheduler's MODEL.
     interface
-        The network interface between ranks. Default: the one that leads to the scheduler.
+        The network interface between ranks. Default: the fastest that works.
     """
     require_extra("worker")
-    from shardmesh_worker.agent import WorkerSettings, run_agent
+    from shardmesh_worker.agent import Reinstalled, WorkerSettings, run_agent
     from shardmesh_worker.devices import choose_devices
-    from shardmesh_worker.network import named_interface
+    from shardmesh_worker.network import check_interface
 
     devices.check()
     flags.require_count("--ranks", ranks)
+    if interface:
+        check_interface(interface)
     settings = WorkerSettings(
         scheduler=Address.parse(scheduler, "--scheduler"),
         token=read_token(mesh_token_file),
         devices=choose_devices(devices.device, ranks),
         local_model=model,
-        interface=named_interface(interface) if interface else None,
+        interface=interface,
         threads=devices.threads_per_rank,
     )
-    _run("worker", run_agent(settings))
+    try:
+        _run("worker", run_agent(settings))
+    except Reinstalled:
+        _log.info("The source here is now the scheduler's. Starting it.")
+        os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
 
 
 def router(

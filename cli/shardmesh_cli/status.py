@@ -8,18 +8,15 @@ from typing import Annotated, Any
 import grpc
 from cyclopts import Parameter
 from google.protobuf.json_format import MessageToDict
-from rich.console import Console, Group
+from rich.console import Group
 from rich.live import Live
-from rich.table import Table
-from rich.text import Text
 
-from shardmesh_cli import flags
+from shardmesh_cli import flags, output
 from shardmesh_common.addresses import Address
 from shardmesh_common.channels import CHANNEL_OPTIONS
 from shardmesh_common.credentials import find_local_token, read_token, token_metadata
 from shardmesh_common.dialling import raise_if_misdirected, unreachable
 from shardmesh_common.errors import OperatorError
-from shardmesh_common.logs import printable
 from shardmesh_protos.v1.status_pb2 import GetStatusRequest
 from shardmesh_protos.v1.status_pb2_grpc import StatusStub
 
@@ -30,7 +27,7 @@ _WATCH_SECONDS = 1
 def status(
     *,
     scheduler: flags.Scheduler = flags.DEFAULT_SCHEDULER,
-    as_json: Annotated[bool, Parameter(name="--json", negative=())] = False,
+    as_json: flags.Json = False,
     watch: Annotated[bool, Parameter(negative=())] = False,
     mesh_token_file: flags.TokenFile = None,
     config: flags.Config = None,
@@ -39,8 +36,6 @@ def status(
 
     Parameters
     ----------
-    as_json
-        Print one line of JSON.
     watch
         Update every second, until Ctrl-C.
     """
@@ -52,16 +47,16 @@ def status(
             if as_json:
                 print(json.dumps(report), flush=True)
             elif live:
-                live.update(_render(report), refresh=True)
+                live.update(Group(*_render(report)), refresh=True)
             else:
-                Console().print(_render(report))
+                output.show(_render(report))
             if not watch:
                 return
             time.sleep(_WATCH_SECONDS)
 
 
 def _fetch(address: Address, token: str) -> dict[str, Any]:
-    with grpc.insecure_channel(str(address), CHANNEL_OPTIONS) as channel:
+    with grpc.insecure_channel(address.target(), CHANNEL_OPTIONS) as channel:
         try:
             response = StatusStub(channel).GetStatus(
                 GetStatusRequest(), timeout=_TIMEOUT_SECONDS, metadata=token_metadata(token)
@@ -74,30 +69,34 @@ def _fetch(address: Address, token: str) -> dict[str, Any]:
     )
 
 
-def _render(report: dict[str, Any]) -> Group:
+def _render(report: dict[str, Any]) -> list[output.Part]:
     state = ("ready", "bold green") if report["ready"] else ("not ready", "bold red")
-    parts: list[Text | Table] = [_line(f"{report['model']} is ").append(*state)]
+    parts: list[output.Part] = [output.line(f"{report['model']} is ").append(*state)]
     for worker in report["workers"]:
-        parts.append(_line("Worker on {host}: {ranks} rank(s), ".format(**worker) + _phase(worker)))
+        summary = "Worker on {host}: {ranks} rank(s), ".format(**worker)
+        parts.append(output.line(summary + _phase(worker)))
     for group in report["groups"]:
-        summary = (
-            "Group {id}, epoch {epoch}: {state}, {running} running, {waiting} waiting, "
-            "{kv_blocks_used} of {kv_blocks} KV blocks used"
+        summary = "Group {id}, epoch {epoch}: {state}, " + (
+            "{running} running, {waiting} waiting, {kv_blocks_used} of {kv_blocks} KV blocks used"
+            if group["state"] == "serving"
+            else "in the phase {phase}"
         )
-        table = Table("Rank", "Host", "Pid", "Phase", "Back end", "Threads", "Collectives")
-        for rank in group["ranks"]:
-            cells = [rank["rank"], rank["host"], rank["pid"], _phase(rank)]
-            cells += [rank["backend"], rank["threads"] or "", rank["transport"]]
-            table.add_row(*map(_line, cells))
-        parts += [_line(summary.format(**group)), table]
-    for diagnosis in report["diagnoses"]:
-        parts += [_line("{code}: {message}".format(**diagnosis), "red"), _line(diagnosis["fix"])]
-    return Group(*parts)
+        heads = ["Rank", "Host", "Pid", "Phase", "Device", "Back end", "Threads", "Collectives"]
+        rows = [
+            [
+                *(rank["rank"], rank["host"], rank["pid"] or "", _phase(rank), rank["device"]),
+                *(rank["backend"], rank["threads"] or "", _collectives(rank)),
+            ]
+            for rank in group["ranks"]
+        ]
+        parts += [output.line(summary.format(**group)), output.table(heads, rows)]
+    return parts + output.diagnoses(report["diagnoses"])
 
 
 def _phase(member: dict[str, Any]) -> str:
     return str(member["phase"]) + (f" {member['progress']:.0%}" if "progress" in member else "")
 
 
-def _line(value: object, style: str = "") -> Text:
-    return Text(printable(str(value)), style)
+def _collectives(rank: dict[str, Any]) -> str:
+    interface = "" if rank["transport"] == "shared-memory" else rank["interface"]
+    return " on ".join(filter(None, [rank["transport"], interface]))

@@ -2,15 +2,19 @@
 
 import errno
 import ipaddress
+import re
 import socket
+from pathlib import Path
 from typing import NamedTuple, Self
 
-from shardmesh_common.errors import OperatorError
+from shardmesh_common.errors import DiagnosedError, OperatorError
+from shardmesh_common.tasks import within
 
 LOOPBACK = "127.0.0.1"
 HTTP_PORT = 8000
 GRPC_PORT = 50051
 SCHEDULER_PORT = 50052
+_RESOLVE_SECONDS = 1
 
 
 class Address(NamedTuple):
@@ -42,6 +46,31 @@ class Address(NamedTuple):
         """The address at which this host reaches a server that listens here."""
         return Address({"0.0.0.0": LOOPBACK, "::": "::1"}.get(self.host, self.host), self.port)
 
+    def names_this_host_in_vain(self) -> bool:
+        """On a host itself, its name often leads to 127.0.1.1 or nowhere, but not on others."""
+        short_names = {name.lower().partition(".")[0] for name in (self.host, socket.gethostname())}
+        if self.is_loopback or len(short_names) > 1:
+            return False
+        try:
+            found = within(_RESOLVE_SECONDS, lambda: socket.getaddrinfo(*self))
+        except (OSError, UnicodeError):
+            return True
+        return all(Address(str(entry[4][0]), 0).is_loopback for entry in found)
+
+    def target(self) -> str:
+        """What gRPC should dial."""
+        if not self.names_this_host_in_vain():
+            return str(self)
+        return "ipv4:" + ",".join(f"{ip}:{self.port}" for ip in _own_ipv4_addresses())
+
+
+def _own_ipv4_addresses() -> list[str]:
+    try:
+        routes = Path("/proc/net/fib_trie").read_text()
+    except OSError:
+        routes = ""
+    return list(dict.fromkeys([LOOPBACK, *re.findall(r"([\d.]+)\s+/32 host LOCAL", routes)]))
+
 
 def listen(address: Address, flag: str) -> socket.socket:
     """Open a listening socket, or say which flag to change."""
@@ -49,9 +78,10 @@ def listen(address: Address, flag: str) -> socket.socket:
         return socket.create_server(address, family=address.family, backlog=2048)
     except (OSError, OverflowError) as error:
         if isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
-            raise OperatorError(
-                f"port-in-use: another process listens on {address}. "
-                f"Stop it, or choose another port with {flag}."
+            raise DiagnosedError(
+                "port-in-use",
+                f"another process listens on {address}.",
+                f"Stop it, or choose another port with {flag}.",
             ) from None
         raise OperatorError(
             f"Cannot listen on {address}: {error}. Give an address of this host, "

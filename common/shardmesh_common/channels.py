@@ -1,6 +1,9 @@
 """gRPC channels and servers that notice a dead peer and find a new one quickly."""
 
 import asyncio
+import contextlib
+import os
+import socket
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,6 +16,7 @@ from shardmesh_common.addresses import Address, listen
 _MAX_MESSAGE_BYTES = 512 * 2**20
 _MAX_BURST = 32_768
 _UNWIND_SECONDS = 1
+_SMALL_SEGMENT_BYTES = 1200  # with its headers, within the 1280 bytes that any IPv6 path carries
 
 # A frozen or unreachable peer is dropped after at most 15 seconds.
 _KEEPALIVE: list[tuple[str, Any]] = [
@@ -66,12 +70,18 @@ class Server:
             [*services, health.SERVICE_NAME, reflection.SERVICE_NAME], self.grpc
         )
 
-    async def start(self, address: Address, flag: str, *, serving: bool) -> None:
+    async def start(
+        self, address: Address, flag: str, *, serving: bool, small_packets: bool = False
+    ) -> int:
+        """Return the port. With `small_packets`, calls also cross a hop that loses large ones."""
         listen(address, flag).close()  # gRPC's own error would not say why
-        self.grpc.add_insecure_port(str(address))
+        port = self.grpc.add_insecure_port(str(address))
+        if small_packets and not address.is_loopback:
+            _limit_segments(port)
         await self.set_serving(serving)
         self._earlier_tasks = asyncio.all_tasks()
         await self.grpc.start()
+        return port
 
     async def stop(self, grace: float | None) -> None:
         await self.grpc.stop(grace)
@@ -83,3 +93,15 @@ class Server:
         reply = health_pb2.HealthCheckResponse
         for service in ("", *self._services):
             await self._health.set(service, reply.SERVING if serving else reply.NOT_SERVING)
+
+
+def _limit_segments(port: int) -> None:
+    """gRPC has no option for this, so find its listeners. Both ends of a connection obey them."""
+    for descriptor in map(int, os.listdir("/proc/self/fd")):
+        with contextlib.suppress(OSError):
+            if not os.readlink(f"/proc/self/fd/{descriptor}").startswith("socket:"):
+                continue
+            with socket.socket(fileno=os.dup(descriptor)) as found:
+                is_listening = found.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN)
+                if is_listening and found.getsockname()[1:2] == (port,):
+                    found.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, _SMALL_SEGMENT_BYTES)

@@ -2,23 +2,28 @@
 
 import contextlib
 import hmac
+import logging
 import os
 import tempfile
 from collections.abc import Awaitable, Callable, Iterator
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 import grpc
 
 from shardmesh_common.addresses import Address
-from shardmesh_common.errors import OperatorError
+from shardmesh_common.errors import DiagnosedError, OperatorError
 from shardmesh_common.text_files import read_text
 
+_log = logging.getLogger(__name__)
+_MOST_REFUSALS_LOGGED = 64
 TOKEN_VARIABLE = "SHARDMESH_MESH_TOKEN"
 _METADATA_KEY = "shardmesh-token-bin"
 REFUSAL = (
-    "unauthenticated: the scheduler has another mesh token. "
-    f"Give every service the same {TOKEN_VARIABLE} or --mesh-token-file."
+    "unauthenticated",
+    "the scheduler has another mesh token.",
+    f"Give every service the same {TOKEN_VARIABLE} or --mesh-token-file.",
 )
 
 
@@ -40,6 +45,7 @@ class TokenInterceptor(grpc.aio.ServerInterceptor):
 
     def __init__(self, token: str) -> None:
         self._token = os.fsencode(token)
+        self._refused: set[str] = set()
 
     async def intercept_service(
         self,
@@ -52,9 +58,20 @@ class TokenInterceptor(grpc.aio.ServerInterceptor):
             return await continuation(handler_call_details)
 
         async def refuse(_requests: object, context: Any) -> None:
-            await context.abort(grpc.StatusCode.UNAUTHENTICATED, REFUSAL)
+            self._log_refusal(peer_ip(context))
+            await context.abort(grpc.StatusCode.UNAUTHENTICATED, str(DiagnosedError(*REFUSAL)))
 
         return grpc.stream_stream_rpc_method_handler(refuse)
+
+    def _log_refusal(self, ip: str) -> None:
+        if ip not in self._refused and len(self._refused) < _MOST_REFUSALS_LOGGED:
+            self._refused.add(ip)
+            _log.warning("Refused a caller at %s. %s", ip, DiagnosedError(*REFUSAL))
+
+
+def peer_ip(context: Any) -> str:
+    """Where a call comes from. gRPC writes it as ipv4:IP:PORT or ipv6:[IP]:PORT."""
+    return unquote(context.peer()).partition(":")[2].rpartition(":")[0].strip("[]")
 
 
 def _local_token_file(address: Address) -> Path | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
 
 import grpc
@@ -13,12 +13,15 @@ import grpc
 from shardmesh_common.addresses import Address
 from shardmesh_common.channels import CHANNEL_OPTIONS
 from shardmesh_common.credentials import REFUSAL
-from shardmesh_common.errors import OperatorError
+from shardmesh_common.errors import DiagnosedError, OperatorError
+from shardmesh_common.tasks import in_background
 
 _log = logging.getLogger(__name__)
 _FIRST_NOTICE_SECONDS = 10
 _NOTICE_SECONDS = 60
 _REDIAL_SECONDS = 0.5
+HEARTBEAT_SECONDS = 3
+ROUTER_HELLO_KEY = "shardmesh-router-bin"
 
 
 def unreachable(address: Address) -> str:
@@ -28,7 +31,7 @@ def unreachable(address: Address) -> str:
 def raise_if_misdirected(code: grpc.StatusCode, address: Address) -> None:
     """Dialling again would not help."""
     if code == grpc.StatusCode.UNAUTHENTICATED:
-        raise OperatorError(REFUSAL)
+        raise DiagnosedError(*REFUSAL)
     if code == grpc.StatusCode.UNIMPLEMENTED:
         raise OperatorError(
             f"The server at {address} is not a scheduler. "
@@ -41,16 +44,26 @@ async def stay_connected(
 ) -> None:
     """Run `converse` each time that the scheduler can be reached."""
     while True:
-        async with grpc.aio.insecure_channel(str(address), CHANNEL_OPTIONS) as channel:
+        target = await in_background(address.target)
+        async with grpc.aio.insecure_channel(target, CHANNEL_OPTIONS) as channel:
             await _connected(channel, address)
-            cause = "it closed the stream"
-            try:
+            with until_lost(address):
                 await converse(channel)
-            except grpc.aio.AioRpcError as error:
-                raise_if_misdirected(error.code(), address)
-                cause = error.details() or error.code().name
-        _log.warning("Lost the scheduler at %s (%s). Dialling again.", address, cause)
         await asyncio.sleep(_REDIAL_SECONDS)
+
+
+@contextlib.contextmanager
+def until_lost(address: Address) -> Iterator[None]:
+    """Around a stream to the scheduler: logs how it ended, or raises if that was a refusal."""
+    cause = "it closed the stream"
+    try:
+        yield
+    except grpc.aio.AioRpcError as error:
+        raise_if_misdirected(error.code(), address)
+        if error.code() == grpc.StatusCode.FAILED_PRECONDITION:
+            raise OperatorError(f"{address} {error.details()}") from None
+        cause = error.details() or error.code().name
+    _log.warning("Lost the scheduler at %s (%s).", address, cause)
 
 
 async def send(call: grpc.aio.StreamStreamCall[Any, Any], message: object) -> None:

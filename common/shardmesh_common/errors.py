@@ -1,11 +1,25 @@
 """Errors that cross packages."""
 
+from shardmesh_protos.v1.status_pb2 import Diagnosis
+
 # Trailing gRPC metadata that names the field of a refused request.
 FIELD_METADATA_KEY = "shardmesh-field"
 
 
 class OperatorError(Exception):
     """A mistake that the operator can mend. It is shown as a message, without a traceback."""
+
+
+class DiagnosedError(OperatorError):
+    """One with a code of docs/diagnoses.md."""
+
+    def __init__(self, code: str, message: str, fix: str) -> None:
+        super().__init__(f"{code}: {message} {fix}")
+        self.code, self.message, self.fix = code, message, fix
+
+
+def sentence(diagnosis: Diagnosis) -> str:
+    return f"{diagnosis.code}: {diagnosis.message} {diagnosis.fix}"
 
 
 def require_range(flag: str, value: int | None, least: int, most: int) -> None:

@@ -12,6 +12,7 @@ from collections.abc import Mapping
 
 _VARIABLE = "_SHARDMESH_LIFELINE"
 _GRACE_SECONDS = 5
+_following = threading.Event()
 
 
 def child_command(module: str, *arguments: str) -> list[str]:
@@ -27,7 +28,12 @@ def child_environment(base: Mapping[str, str]) -> dict[str, str]:
 def follow_parent() -> None:
     """If this process is such a child, stop it when its parent is gone."""
     if os.environ.pop(_VARIABLE, None):
+        _following.set()
         threading.Thread(target=_stop_when_orphaned, daemon=True).start()
+
+
+def has_parent() -> bool:
+    return _following.is_set()
 
 
 def _stop_when_orphaned() -> None:

@@ -24,8 +24,27 @@ async def race(*coroutines: Coroutine[Any, Any, object]) -> None:
             task.result()
 
 
+async def together(*coroutines: Coroutine[Any, Any, T]) -> list[T]:
+    """Like asyncio.gather, but an error of one cancels the others."""
+    tasks = [asyncio.create_task(coroutine) for coroutine in coroutines]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+
+
 async def in_background(work: Callable[[], T]) -> T:
     """Like asyncio.to_thread, but a long download or import cannot delay the process's exit."""
+    return await asyncio.wrap_future(_in_thread(work))
+
+
+def within(seconds: float, work: Callable[[], T]) -> T:
+    """Give up with TimeoutError on a call that cannot be interrupted, and leave it running."""
+    return _in_thread(work).result(seconds)
+
+
+def _in_thread(work: Callable[[], T]) -> concurrent.futures.Future[T]:
     future: concurrent.futures.Future[T] = concurrent.futures.Future()
     future.set_running_or_notify_cancel()
 
@@ -36,7 +55,7 @@ async def in_background(work: Callable[[], T]) -> T:
             future.set_exception(error)
 
     threading.Thread(target=run, daemon=True).start()
-    return await asyncio.wrap_future(future)
+    return future
 
 
 async def until_signalled(service: Coroutine[Any, Any, None]) -> None:
@@ -72,6 +91,21 @@ class Mailbox(Generic[T]):
         while True:
             for item in await self.take_all():
                 await write(item)
+
+
+class Signal:
+    """Wakes all who wait for some state to change."""
+
+    def __init__(self) -> None:
+        self._event = asyncio.Event()
+
+    def fire(self) -> None:
+        self._event.set()
+        self._event = asyncio.Event()
+
+    async def until(self, condition: Callable[[], object]) -> None:
+        while not condition():
+            await self._event.wait()
 
 
 async def forever() -> None:

@@ -1,9 +1,10 @@
 """The headers of a model's safetensors files, checked against its architecture."""
 
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
 from shardmesh_models.architecture import Architecture
 from shardmesh_models.errors import ModelError
@@ -20,6 +21,11 @@ class StoredTensor:
     file: Path
     dtype: str
     shape: tuple[int, ...]
+
+    @classmethod
+    def of(cls, file: Path, dtype: str, shape: Iterable[int]) -> Self:
+        """`dtype` is spelled as in a header."""
+        return cls(file, _DTYPES.get(dtype, dtype), tuple(shape))
 
 
 def weight_files(folder: Path, names: Collection[str]) -> list[str]:
@@ -49,11 +55,22 @@ def read_checkpoint(folder: Path, model: Architecture) -> dict[str, StoredTensor
     stored: dict[str, StoredTensor] = {}
     for file in weight_files(folder, [path.name for path in folder.iterdir()]):
         for name, tensor in _read_header(folder / file).items():
-            if name in stored:
+            if name in stored and not name.endswith(model.family.derived_suffixes):
                 raise ModelError(f"{name} is in both {stored[name].file} and {file}. Remove one.")
-            if not name.endswith(model.family.derived_suffixes):
-                stored[name] = tensor
+            stored[name] = tensor
+    return checked(stored, model, str(folder))
 
+
+def dtype_of(stored: dict[str, StoredTensor], model: Architecture) -> str:
+    return stored[f"{model.family.embedding}.weight"].dtype
+
+
+def checked(
+    found: dict[str, StoredTensor], model: Architecture, place: str
+) -> dict[str, StoredTensor]:
+    """The tensors to load, if they are those of the model."""
+    derived = model.family.derived_suffixes
+    stored = {name: tensor for name, tensor in found.items() if not name.endswith(derived)}
     shapes = model.tensor_shapes()
     optional = {f"{model.family.head}.weight"} if model.tied_embeddings else set()
     faults = [f"{name} is missing" for name in sorted(shapes.keys() - stored.keys() - optional)]
@@ -67,7 +84,7 @@ def read_checkpoint(folder: Path, model: Architecture) -> dict[str, StoredTensor
     if faults:
         more = f"; and {len(faults) - 3} more" if len(faults) > 3 else ""
         raise ModelError(
-            f"The weights in {folder} do not match config.json: {'; '.join(faults[:3])}{more}. "
+            f"The weights in {place} do not match config.json: {'; '.join(faults[:3])}{more}. "
             "Take both from the same model."
         )
     return stored
@@ -82,8 +99,7 @@ def _read_header(file: Path) -> dict[str, StoredTensor]:
             )
         header.pop("__metadata__", None)
         tensors = {
-            name: StoredTensor(file, _DTYPES.get(one["dtype"], one["dtype"]), tuple(one["shape"]))
-            for name, one in header.items()
+            name: StoredTensor.of(file, one["dtype"], one["shape"]) for name, one in header.items()
         }
         data_bytes = max((one["data_offsets"][1] for one in header.values()), default=0)
     except OSError as error:

@@ -7,15 +7,31 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import constants, hf_hub_download, model_info, try_to_load_from_cache
+from huggingface_hub import (
+    constants,
+    hf_hub_download,
+    model_info,
+    parse_safetensors_file_metadata,
+    try_to_load_from_cache,
+)
 from huggingface_hub.utils import disable_progress_bars, validate_repo_id  # type: ignore[attr-defined]
 from tqdm import tqdm
 
-from shardmesh_models.checkpoint import INDEX_FILE
+from shardmesh_models.architecture import Architecture
+from shardmesh_models.checkpoint import (
+    INDEX_FILE,
+    StoredTensor,
+    checked,
+    dtype_of,
+    read_checkpoint,
+    weight_files,
+)
 from shardmesh_models.errors import ModelError
 
 _log = logging.getLogger(__name__)
 _HUB_TIMEOUT_SECONDS = 10
+# At the hub's own 10 MB, a slow link would seem to stand still for minutes.
+constants.DOWNLOAD_CHUNK_SIZE = 2**18
 
 TOKENIZER_FILES = (
     "config.json",
@@ -90,6 +106,34 @@ def download_weights(
 
         path = _download(name, commit, file, report_file)
     return path.parent
+
+
+def bytes_under_way(name: str) -> int:
+    """Also counts the downloads of other processes that share the cache."""
+    blobs = Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}", "blobs")
+    try:
+        return sum(file.stat().st_size for file in blobs.glob("*.incomplete"))
+    except OSError:  # one has just been completed
+        return 0
+
+
+def stored_dtype(source: Source, model: Architecture) -> str:
+    """The checkpoint's type, from the headers of its files, which are not downloaded."""
+    files = weight_files(source.folder, source.file_names)
+    if not source.commit or all((source.folder / file).exists() for file in files):
+        return dtype_of(read_checkpoint(source.folder, model), model)
+    stored = {}
+    for file in files:
+        try:
+            header = parse_safetensors_file_metadata(source.location, file, revision=source.commit)
+        except Exception as error:
+            raise ModelError(
+                f"Cannot read the header of {file} of {source.location}: {_summary(error)} "
+                "Check the network, or pass --load-format dummy to go by the config alone."
+            ) from None
+        for name, tensor in header.tensors.items():
+            stored[name] = StoredTensor.of(Path(file), tensor.dtype, tensor.shape)
+    return dtype_of(checked(stored, model, source.location), model)
 
 
 def _download(

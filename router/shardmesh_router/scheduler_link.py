@@ -6,13 +6,15 @@ import asyncio
 import contextlib
 import itertools
 import logging
+import socket
 from collections.abc import AsyncIterable, Awaitable, Callable, Iterator
 
 import grpc
 
 from shardmesh_common.addresses import Address
 from shardmesh_common.credentials import token_metadata
-from shardmesh_common.dialling import send, stay_connected, unreachable
+from shardmesh_common.dialling import ROUTER_HELLO_KEY, send, stay_connected, unreachable
+from shardmesh_common.source import PROTOCOL, source_digests
 from shardmesh_common.tasks import Mailbox, in_background, race
 from shardmesh_protos.v1 import dispatch_pb2 as pb
 from shardmesh_protos.v1.dispatch_pb2_grpc import DispatchStub
@@ -28,13 +30,15 @@ class SchedulerLink:
         self.model: Model | None = None
         self._address = address
         self._token = token
+        self._hello = pb.RouterHello(host=socket.gethostname(), source=source_digests([PROTOCOL]))
         self._request_ids = itertools.count()
         self._inboxes: dict[int, Mailbox[pb.RequestUpdate]] = {}
         self._outbox: Mailbox[pb.Submission | int] = Mailbox()  # an integer cancels
 
     async def run(self, on_readiness: Callable[[bool], Awaitable[None]]) -> None:
         async def converse(channel: grpc.aio.Channel) -> None:
-            call = DispatchStub(channel).Route(metadata=token_metadata(self._token))
+            hello = ROUTER_HELLO_KEY, self._hello.SerializeToString()
+            call = DispatchStub(channel).Route(metadata=(*token_metadata(self._token), hello))
             self._outbox = Mailbox()
             try:
                 await race(self._listen(call, on_readiness), self._speak(call))

@@ -1,103 +1,67 @@
-"""Forms groups from the ranks that have joined, ends them when one leaves, and places requests."""
+"""Keeps the seats that have joined in groups, says what is wrong, and places requests."""
 
+import asyncio
 import itertools
 import logging
-from collections import Counter
+import time
 from collections.abc import Callable
 
-from shardmesh_protos.v1 import membership_pb2 as pb
+from shardmesh_common.errors import OperatorError
+from shardmesh_common.logs import printable
+from shardmesh_common.wording import listed
 from shardmesh_protos.v1.dispatch_pb2 import Readiness
-from shardmesh_protos.v1.status_pb2 import Diagnosis
-from shardmesh_scheduler import diagnoses
-from shardmesh_scheduler.core.planner import Limits
+from shardmesh_scheduler.bring_up import weights
+from shardmesh_scheduler.bring_up.crew import Crew
+from shardmesh_scheduler.bring_up.fault import Fault
+from shardmesh_scheduler.bring_up.formation import Formation, Purpose
+from shardmesh_scheduler.bring_up.placement import place
+from shardmesh_scheduler.bulletin import Bulletin
 from shardmesh_scheduler.group import Group
-from shardmesh_scheduler.members import Agent, Rank
+from shardmesh_scheduler.members import Agent, Seat
 from shardmesh_scheduler.request import Request
-from shardmesh_scheduler.served_model import ServedModel
-from shardmesh_scheduler.settings import EngineSettings
+from shardmesh_scheduler.roster import Roster
 
 _log = logging.getLogger(__name__)
 MAX_WAITING_PER_GROUP = 4096
+_FORGIVE_SECONDS = 60
+_MOST_REASON_LETTERS = 2000  # gRPC refuses a long status, and the client would see none
 
 
 class Cell:
-    def __init__(self, model: ServedModel, settings: EngineSettings, address: str) -> None:
-        self.model = model
-        self.agents: dict[str, Agent] = {}
-        self.groups: list[Group] = []
-        self.spare_ranks: list[Rank] = []
+    def __init__(self, roster: Roster, purpose: Purpose, *, gives_up: bool) -> None:
+        """If it `gives_up`, a fault that no retry can mend ends it."""
+        self.roster = roster
+        self.model = purpose.model
+        self.formations: dict[Formation, asyncio.Task[None]] = {}
+        self.router_faults: dict[object, Fault] = {}
         self.watchers: set[Callable[[Readiness], None]] = set()
-        self._settings = settings
-        self._address = address
-        self._epochs = itertools.count(1)
-        self._group_of: dict[Rank, Group] = {}
-        self._fault: Diagnosis | None = None  # what last ended a group, until one comes up again
-        self._failed_capture: Diagnosis | None = None
-        self.readiness = self._assess()
+        self.readiness = Readiness()
+        self._purpose = purpose
+        self._gives_up = gives_up
+        self._size = purpose.settings.tensor_parallel_size
+        self._avoided: list[tuple[Fault, float]] = []  # of groups that gave way to others
+        self._bulletin = Bulletin()
+        self._outcome: asyncio.Future[None] = asyncio.Future()
+        self._is_due = False
+        roster.on_change, roster.on_leave = self._review_soon, self._drop
+        self._review()
 
-    def add_agent(self, agent: Agent) -> None:
-        _log.info("A worker on %s joined with %d rank(s)", agent.hello.host, agent.hello.ranks)
-        self.agents[agent.hello.agent_id] = agent
-        agent.outbox.put(pb.JoinAgentResponse(model=self.model.source))
-        self.announce()
+    async def run(self) -> None:
+        try:
+            await self._outcome
+        finally:
+            self._outcome.cancel()
+            for task in self.formations.values():
+                task.cancel()
 
-    def remove_agent(self, agent: Agent) -> None:
-        _log.info("The worker on %s left", agent.hello.host)
-        del self.agents[agent.hello.agent_id]
-        for rank in self.ranks_of(agent):
-            self.remove_rank(rank, "left with its worker")
-        self.announce()
-
-    def ranks_of(self, agent: Agent) -> list[Rank]:
-        return [rank for rank in (*self.spare_ranks, *self._group_of) if rank.agent is agent]
-
-    def add_rank(self, rank: Rank) -> None:
-        self.spare_ranks.append(rank)
-        alike = [r for r in self.spare_ranks if r.hello.device_type == rank.hello.device_type]
-        size = self._settings.tensor_parallel_size
-        if len(alike) >= size:
-            on_host = Counter(spare.host for spare in alike)
-            self._form_group(sorted(alike, key=lambda r: (-on_host[r.host], r.host))[:size])
-        self.announce()
-
-    def remove_rank(self, rank: Rank, cause: str, *, stalled: bool = False) -> None:
-        if rank in self.spare_ranks:
-            self.spare_ranks.remove(rank)
-            _replace(rank)
-        elif group := self._group_of.get(rank):
-            self._fault = diagnoses.rank_lost(rank, cause, stalled=stalled)
-            if rank.phase.name == "capturing" and rank.agent.hello.agent_id in self.agents:
-                self._fault = self._failed_capture = diagnoses.graphs_given_up(self._fault)
-            self._end_group(group, self._fault)
-        self.announce()
-
-    def rank_exited(self, agent: Agent, report: pb.RankExit) -> None:
-        for rank in self.ranks_of(agent):
-            if rank.hello.pid == report.pid:
-                self.remove_rank(rank, report.cause, stalled=report.stalled)
-
-    def rank_loaded(self, rank: Rank) -> None:
-        rank.has_loaded = True
-        group = self._group_of.get(rank)
-        if group and all(member.has_loaded for member in group.ranks):
-            for member in group.ranks:
-                member.outbox.put(pb.JoinRankResponse(warm_up=pb.WarmUp()))
-
-    def rank_ready(self, rank: Rank, ready: pb.RankReady) -> None:
-        rank.ready, rank.phase = ready, pb.Phase(name="serving")
-        group = self._group_of.get(rank)
-        if group and all(member.ready for member in group.ranks):
-            self._start_serving(group)
-        self.announce()
-
-    def confirm(self, rank: Rank, result: pb.StepResult) -> None:
-        if group := self._group_of.get(rank):
-            group.confirm(rank, result)
+    @property
+    def groups(self) -> list[Group]:
+        return [formation.group for formation in self.formations if formation.group]
 
     def submit(self, request: Request) -> None:
         fitting = [g for g in self.groups if g.capacity >= request.sequence.max_length]
         if not fitting:
-            request.fail(self.readiness.reason or "The group that had room for it has ended.")
+            request.fail(self._assess().reason or "The group that had room for it has ended.")
             return
         group = min(fitting, key=lambda group: len(group.requests))
         if len(group.planner.waiting) < MAX_WAITING_PER_GROUP:
@@ -114,15 +78,37 @@ class Cell:
         for group in self.groups:
             group.send_steps()
 
-    def diagnoses(self) -> list[Diagnosis]:
-        needed = self._settings.tensor_parallel_size
-        if sum(agent.hello.ranks for agent in self.agents.values()) < needed:
-            return [diagnoses.rank_missing(self.agents.values(), needed, self._address)]
-        fault = self._fault or self._failed_capture
-        return [fault] if fault else []
+    def faults(self) -> list[Fault]:
+        """Those that keep groups from serving, then those that are worked around."""
+        roster, spare = self.roster, self._spare_seats()
+        found = roster.exclusions()
+        if not found and (not self.formations or roster.loss):
+            found.append(roster.too_few(spare, self._size))
+        found += [fault for formation in self.formations for fault in formation.faults]
+        found += filter(None, map(weights.stalled, roster.agents.values()))
+        idle = {*spare, *(seat.agent for seat in spare)}
+        found += [fault for fault, _ in self._avoided if idle & {*fault.culprits}]
+        found += self.router_faults.values()
+        notes = [formation.checks.workaround for formation in self.formations]
+        found += filter(None, [*notes, self._purpose.graphs_given_up])
+        return list({str(fault): fault for fault in found}.values())
 
-    def announce(self) -> None:
-        """Tell routers if the cell's readiness has changed."""
+    def _review_soon(self) -> None:
+        """Not at once, since the caller may be a formation that the review ends."""
+        if not self._is_due:
+            self._is_due = True
+            asyncio.get_running_loop().call_soon(self._review)
+
+    def _review(self) -> None:
+        self._is_due = False
+        if self._outcome.done():
+            return
+        self._regroup()
+        faults = self.faults()
+        if self._gives_up and not self.groups and (final := [f for f in faults if f.is_final]):
+            self._outcome.set_exception(OperatorError(printable(str(final[0]))))
+            return
+        self._bulletin.post(faults)
         if (readiness := self._assess()) != self.readiness:
             self.readiness = readiness
             for watcher in self.watchers:
@@ -131,75 +117,61 @@ class Cell:
     def _assess(self) -> Readiness:
         if capacity := max((group.capacity for group in self.groups), default=0):
             return Readiness(ready=True, max_model_len=min(self.model.max_length, capacity))
-        members: list[Agent | Rank] = [*self._group_of] or [*self.agents.values()]
-        phases = ", ".join(sorted({member.phase.name for member in members} - {"serving"}))
-        starting = f"The mesh is not up yet: its workers are {phases}. Try again shortly."
-        reason = " ".join(map(diagnoses.sentence, self.diagnoses())) or starting
+        phases = listed(sorted({phase for f in self.formations for phase in _phases(f.crew)}))
+        starting = (
+            f"The mesh is not up yet: its workers are in the phase {phases}. Try again shortly."
+        )
+        reason = " ".join(map(str, self.faults()))[:_MOST_REASON_LETTERS] or starting
         return Readiness(reason=reason, max_model_len=self.model.max_length)
 
-    def _form_group(self, ranks: list[Rank]) -> None:
-        taken = {group.id for group in self.groups}
+    def _spare_seats(self) -> list[Seat]:
+        taken = {seat for formation in self.formations for seat in formation.crew.seats}
+        return [seat for seat in self.roster.usable_seats() if seat not in taken]
+
+    def _regroup(self) -> None:
+        loose = [formation for formation in self.formations if formation.may_be_regrouped]
+        if failing := [fault for formation in loose for fault in formation.faults]:
+            # With every way barred, the ways that were given up must be tried again in time.
+            now = time.monotonic()
+            self._avoided = [(f, at) for f, at in self._avoided if now - at < _FORGIVE_SECONDS]
+        free = {*self._spare_seats(), *(seat for one in loose for seat in one.crew.seats)}
+        pool = [seat for seat in self.roster.usable_seats() if seat in free]
+        wanted = place(pool, self._size, failing + [fault for fault, _ in self._avoided])
+        for formation in loose:
+            if same := next((s for s in wanted if {*s} == {*formation.crew.seats}), None):
+                wanted.remove(same)
+            else:
+                self._avoided += [(fault, time.monotonic()) for fault in formation.faults]
+                self._end(formation, "")
+        for seats in wanted:
+            self._avoided = [(f, at) for f, at in self._avoided if not f.would_meet(seats)]
+            self._form(seats)
+
+    def _form(self, seats: list[Seat]) -> None:
+        taken = {formation.crew.id for formation in self.formations}
         name = next(f"g{n}" for n in itertools.count() if f"g{n}" not in taken)
-        group = Group(name, next(self._epochs), ranks)
-        self.groups.append(group)
-        hosts = sorted({rank.host for rank in ranks})
-        _log.info("Forming %s from %d rank(s) on %s", name, len(ranks), ", ".join(hosts))
-        for index, rank in enumerate(ranks):
-            self.spare_ranks.remove(rank)
-            self._group_of[rank] = group
-            neighbours = filter(rank.agent.shares_cpus_with, self.agents.values())
-            assignment = pb.Assignment(
-                group_id=name,
-                epoch=group.epoch,
-                rank=index,
-                size=len(ranks),
-                rendezvous=ranks[0].hello.rendezvous,
-                single_host=len(hosts) == 1,
-                cpu_sharers=sum(agent.hello.ranks for agent in neighbours),
-                config_json=self.model.source.config_json,
-                settings=self._rank_settings(rank.hello.device_type),
-            )
-            rank.outbox.put(pb.JoinRankResponse(assignment=assignment))
+        hosts = listed(seat.host for seat in seats)
+        _log.info("Forming %s from %d rank(s) on %s", name, len(seats), hosts)
+        formation = Formation(Crew(name, seats, self.roster), self._purpose)
+        task = self.formations[formation] = asyncio.create_task(formation.run())
+        task.add_done_callback(self._pass_on_error)
 
-    def _rank_settings(self, device_type: str) -> pb.RankSettings:
-        settings = pb.RankSettings(
-            step_tokens=self._settings.step_tokens(device_type),
-            sequences=self._settings.sequences(device_type),
-            enforce_eager=self._failed_capture is not None,
-        )
-        settings.MergeFrom(self.model.rank_settings)
-        return settings
+    def _pass_on_error(self, task: asyncio.Task[None]) -> None:
+        """A bug in bring-up must end the scheduler, not leave a group waiting for ever."""
+        if not task.cancelled() and (error := task.exception()) and not self._outcome.done():
+            self._outcome.set_exception(error)
 
-    def _start_serving(self, group: Group) -> None:
-        device_type = group.ranks[0].hello.device_type
-        limits = Limits(
-            kv_blocks=min(rank.ready.kv_blocks for rank in group.ranks if rank.ready),
-            sequences=self._settings.sequences(device_type),
-            step_tokens=self._settings.step_tokens(device_type),
-            prefix_caching=self._settings.enable_prefix_caching,
-        )
-        group.start_serving(limits)
-        self._fault = None
-        _log.info("%s is serving, with a KV cache of %d tokens", group.id, group.capacity)
-        if group.capacity < self.model.max_length:
-            _log.warning(
-                "That is less than the model's context of %d tokens, so longer requests are "
-                "refused. A larger --kv-cache-memory admits them.",
-                self.model.max_length,
-            )
+    def _drop(self, agent: Agent) -> None:
+        self._avoided = [(fault, at) for fault, at in self._avoided if agent not in fault.agents]
+        stopped = f"The worker on {agent.host} was stopped."
+        loss = self.roster.loss or Fault("rank-missing", [], stopped, "Start it again.")
+        for formation in [one for one in self.formations if agent in one.crew.agents]:
+            self._end(formation, str(loss))
 
-    def _end_group(self, group: Group, diagnosis: Diagnosis) -> None:
-        self.groups.remove(group)
-        reason = diagnoses.sentence(diagnosis)
-        if group.requests or all(r.agent.hello.agent_id in self.agents for r in group.ranks):
-            _log.error("%s ended. %s", group.id, reason)
-        for request in group.requests.values():
-            request.fail(reason)
-        for rank in group.ranks:
-            del self._group_of[rank]
-            _replace(rank)
+    def _end(self, formation: Formation, reason: str) -> None:
+        self.formations.pop(formation).cancel()
+        formation.end(reason)
 
 
-def _replace(rank: Rank) -> None:
-    """It may be frozen, or stuck in a collective, so its agent ends it."""
-    rank.agent.outbox.put(pb.JoinAgentResponse(replace_pid=rank.hello.pid))
+def _phases(crew: Crew) -> set[str]:
+    return {crew.phase_of(seat).name for seat in crew.seats} - {"serving"} or {"starting"}

@@ -3,9 +3,13 @@
 from collections.abc import AsyncIterator
 from typing import Any
 
+from shardmesh_common.dialling import ROUTER_HELLO_KEY
+from shardmesh_common.source import PROTOCOL, source_digests
 from shardmesh_common.tasks import Mailbox, race
 from shardmesh_protos.v1 import dispatch_pb2 as pb
 from shardmesh_protos.v1.dispatch_pb2_grpc import DispatchServicer
+from shardmesh_scheduler.bring_up import skew
+from shardmesh_scheduler.bring_up.fault import Fault
 from shardmesh_scheduler.cell import Cell
 from shardmesh_scheduler.request import Request
 
@@ -13,10 +17,15 @@ from shardmesh_scheduler.request import Request
 class DispatchService(DispatchServicer):
     def __init__(self, cell: Cell) -> None:
         self._cell = cell
+        self._protocol = source_digests([PROTOCOL])
 
     async def Route(  # type: ignore[override]
         self, requests: AsyncIterator[pb.RouteRequest], context: Any
     ) -> None:
+        given = dict(context.invocation_metadata()).get(ROUTER_HELLO_KEY)
+        hello = pb.RouterHello.FromString(given) if given else None
+        if hello and (fault := skew.of_router(hello.host, hello.source, self._protocol)):
+            return await self._turn_away(fault, requests, context)
         router = _Router(self._cell)
         self._cell.watchers.add(router.outbox.put)
         try:
@@ -24,6 +33,19 @@ class DispatchService(DispatchServicer):
         finally:
             self._cell.watchers.remove(router.outbox.put)
             router.cancel_all()
+
+    async def _turn_away(
+        self, fault: Fault, requests: AsyncIterator[pb.RouteRequest], context: Any
+    ) -> None:
+        """Its clients get the diagnosis for as long as it stays."""
+        self._cell.router_faults[context] = fault
+        self._cell.roster.announce()
+        try:
+            await context.write(pb.RouteResponse(readiness=pb.Readiness(reason=str(fault))))
+            await anext(requests, None)
+        finally:
+            del self._cell.router_faults[context]
+            self._cell.roster.announce()
 
 
 class _Router:

@@ -23,22 +23,27 @@ class _SentStep:
 
 
 class Group:
-    def __init__(self, id: str, epoch: int, ranks: list[Rank]) -> None:
-        self.id = id
+    def __init__(self, epoch: int, ranks: list[Rank], limits: Limits) -> None:
         self.epoch = epoch
         self.ranks = ranks
         self.requests: dict[int, Request] = {}
-        self.planner = Planner(Limits(kv_blocks=0, sequences=0, step_tokens=0))
+        self.planner = Planner(limits)
         self._in_flight: deque[_SentStep] = deque()
         self._steps_sent = 0
+        for rank in ranks:
+            rank.on_result = self.confirm
 
     @property
     def capacity(self) -> int:
-        """The longest sequence that the group can hold; 0 while it forms."""
+        """The longest sequence that the group can hold."""
         return self.planner.pool.capacity * BLOCK_TOKENS
 
-    def start_serving(self, limits: Limits) -> None:
-        self.planner = Planner(limits)
+    def end(self, reason: str) -> None:
+        """Unconfirmed steps are dropped: an aborted collective can give wrong numbers quietly."""
+        for rank in self.ranks:
+            rank.on_result = lambda *_: None
+        for request in self.requests.values():
+            request.fail(reason)
 
     def add(self, request: Request) -> None:
         self.requests[request.sequence.id] = request

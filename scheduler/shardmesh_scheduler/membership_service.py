@@ -1,71 +1,139 @@
 """The streams of agents and ranks."""
 
 import asyncio
+import contextlib
+import logging
+import time
 from collections.abc import AsyncIterator
 from typing import Any
 
 import grpc
 
+from shardmesh_common.credentials import peer_ip
+from shardmesh_common.dialling import HEARTBEAT_SECONDS
 from shardmesh_common.tasks import race
 from shardmesh_protos.v1 import membership_pb2 as pb
 from shardmesh_protos.v1.membership_pb2_grpc import MembershipServicer
-from shardmesh_scheduler.cell import Cell
-from shardmesh_scheduler.members import Agent, Rank
+from shardmesh_scheduler.members import Agent, Rank, Seat
+from shardmesh_scheduler.roster import Roster
 
-# When a rank's stream breaks, its agent is about to say why, or to leave as well.
-_AWAIT_CAUSE_SECONDS = 0.5
+_log = logging.getLogger(__name__)
+_SILENCE_SECONDS = 4 * HEARTBEAT_SECONDS
+_PROGRESS_LOG_SECONDS = 5
 
 
 class MembershipService(MembershipServicer):
-    def __init__(self, cell: Cell) -> None:
-        self._cell = cell
+    def __init__(self, roster: Roster) -> None:
+        self._roster = roster
 
     async def JoinAgent(  # type: ignore[override]
         self, requests: AsyncIterator[pb.JoinAgentRequest], context: Any
     ) -> None:
         if (first := await anext(requests, None)) is None:
             return
-        agent = Agent(first.hello)
-        self._cell.add_agent(agent)
+        if first.hello.is_doctor != (self._roster.model is None):
+            is_what = "a scheduler" if first.hello.is_doctor else "`shardmesh doctor --listen`"
+            cure = "doctor --join needs doctor --listen, and a worker needs a scheduler."
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, f"is {is_what}. {cure}")
+        agent = Agent(first.hello, peer_ip(context))
+        stream = _AgentStream(agent, self._roster)
+        self._roster.add(agent)
         try:
-            await race(self._hear_agent(agent, requests), agent.outbox.forward(context.write))
+            await race(stream.hear(requests), agent.outbox.forward(context.write))
         finally:
-            self._cell.remove_agent(agent)
+            self._roster.remove(agent, stream.loss())
 
     async def JoinRank(  # type: ignore[override]
         self, requests: AsyncIterator[pb.JoinRankRequest], context: Any
     ) -> None:
         if (first := await anext(requests, None)) is None:
             return
-        if first.hello.agent_id not in self._cell.agents:
-            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "its agent has not joined")
-        rank = Rank(first.hello, self._cell.agents[first.hello.agent_id])
-        self._cell.add_rank(rank)
+        agent = self._roster.agents.get(first.hello.agent_id)
+        if not agent or first.hello.seat >= len(agent.seats):
+            return
+        seat = agent.seats[first.hello.seat]
+        if (rank := seat.rank).generation != first.hello.generation:
+            return
+        rank.hello = first.hello
+        self._roster.announce()
         try:
-            await race(self._hear_rank(rank, requests), rank.outbox.forward(context.write))
+            hearing = self._hear_rank(seat, rank, requests)
+            await race(hearing, rank.outbox.forward(context.write), agent.gone.wait())
         finally:
-            asyncio.get_running_loop().call_later(
-                _AWAIT_CAUSE_SECONDS, self._cell.remove_rank, rank, "stopped answering"
-            )
+            rank.is_disconnected = True
+            rank.note_trouble()
+            self._roster.announce()
 
-    async def _hear_agent(self, agent: Agent, requests: AsyncIterator[pb.JoinAgentRequest]) -> None:
-        async for request in requests:
-            match request.WhichOneof("message"):
-                case "phase":
-                    agent.phase = request.phase
-                    self._cell.announce()
-                case "rank_exit":
-                    self._cell.rank_exited(agent, request.rank_exit)
-
-    async def _hear_rank(self, rank: Rank, requests: AsyncIterator[pb.JoinRankRequest]) -> None:
+    async def _hear_rank(
+        self, seat: Seat, rank: Rank, requests: AsyncIterator[pb.JoinRankRequest]
+    ) -> None:
+        logged, due = "", 0.0
         async for request in requests:
             match request.WhichOneof("message"):
                 case "result":
-                    self._cell.confirm(rank, request.result)
+                    rank.on_result(rank, request.result)
+                    continue
                 case "phase":
-                    rank.phase = request.phase
-                    self._cell.announce()
+                    phase = rank.phase = request.phase
+                    if phase.name != logged or time.monotonic() > due:
+                        logged, due = phase.name, time.monotonic() + _PROGRESS_LOG_SECONDS
+                        share = f" {phase.progress:.0%}" if phase.HasField("progress") else ""
+                        _log.info("%s on %s: %s%s", rank.name, seat.host, phase.name, share)
+                case "rendezvous":
+                    rank.rendezvous = request.rendezvous
+                case "trial":
+                    rank.trial = request.trial
                 case "loaded":
-                    self._cell.rank_loaded(rank)
+                    rank.has_loaded, rank.phase = True, pb.Phase(name="loading", progress=1)
                 case "ready":
-                    self._cell.rank_ready(rank, request.ready)
+                    rank.ready, rank.phase = request.ready, pb.Phase(name="serving")
+            self._roster.announce()
+
+
+class _AgentStream:
+    def __init__(self, agent: Agent, roster: Roster) -> None:
+        self._agent = agent
+        self._roster = roster
+        self._heard_at = time.monotonic()
+        self._said_goodbye = False
+
+    async def hear(self, requests: AsyncIterator[pb.JoinAgentRequest]) -> None:
+        # An earlier release sends no heartbeat, and must stay long enough to be named.
+        patience = _SILENCE_SECONDS if self._agent.seats else None
+        with contextlib.suppress(TimeoutError):
+            while request := await asyncio.wait_for(anext(requests, None), patience):
+                self._heard_at = time.monotonic()
+                if request.HasField("goodbye"):
+                    self._said_goodbye = True
+                    return
+                self._note(request)
+
+    def loss(self) -> tuple[str, str] | None:
+        host, silence = self._agent.host, time.monotonic() - self._heard_at
+        if self._said_goodbye or not self._agent.seats:
+            return None
+        if silence > 3 * HEARTBEAT_SECONDS:
+            return (
+                f"stopped answering for {silence:.0f} s: it is frozen, or its host is cut off.",
+                f"Check {host} and its network. The worker joins again by itself if it can. Else:",
+            )
+        return (
+            "closed its stream without a word: it was killed or has crashed.",
+            f"Read its log, and look for the out-of-memory killer in dmesg on {host}.",
+        )
+
+    def _note(self, request: pb.JoinAgentRequest) -> None:
+        agent = self._agent
+        match request.WhichOneof("message"):
+            case "answer":
+                agent.hear(request.answer)
+            case "phase":
+                agent.phase = request.phase
+                self._roster.announce()
+            case "rank":
+                state = request.rank
+                if (rank := agent.seats[state.seat].rank).generation == state.generation:
+                    rank.pid = state.pid
+                    if state.ending or 0 < state.limit_seconds < state.quiet_seconds:
+                        rank.note_trouble()
+                    self._roster.announce()

@@ -10,7 +10,7 @@ from shardmesh_models.architecture import Architecture
 from shardmesh_models.checkpoint import weight_files
 from shardmesh_models.errors import ModelError
 from shardmesh_models.json_files import read_object
-from shardmesh_models.sharding import BLOCK_TOKENS, blocks_for, check_shard_count
+from shardmesh_models.sharding import BLOCK_TOKENS, check_shard_count
 from shardmesh_models.sources import TOKENIZER_FILES, Source, find_small_files
 from shardmesh_protos.v1.dispatch_pb2 import ModelCard
 from shardmesh_protos.v1.membership_pb2 import ModelSource, RankSettings
@@ -23,21 +23,31 @@ class ServedModel:
     source: ModelSource
     rank_settings: RankSettings
     max_length: int
+    architecture: Architecture
+    config_dtype: str
+
+
+def checked_architecture(config: dict[str, Any], settings: EngineSettings) -> Architecture:
+    architecture = Architecture.from_config(config)
+    check_shard_count(architecture, settings.tensor_parallel_size)
+    if (settings.max_model_len or 0) > architecture.context_length:
+        raise OperatorError(
+            f"--max-model-len {settings.max_model_len} is more than this model's context. "
+            f"Use at most {architecture.context_length}."
+        )
+    return architecture
+
+
+def config_dtype(config: dict[str, Any]) -> str:
+    return str(config.get("dtype") or config.get("torch_dtype") or "bfloat16")
 
 
 def describe_model(name: str, settings: EngineSettings) -> ServedModel:
     """Read the model's small files, and refuse what cannot be served before weights download."""
     source = find_small_files(name, settings.revision)
     config = read_object(source.folder / "config.json")
-    architecture = Architecture.from_config(config)
-    check_shard_count(architecture, settings.tensor_parallel_size)
+    architecture = checked_architecture(config, settings)
     max_length = settings.max_model_len or architecture.context_length
-    if max_length > architecture.context_length:
-        raise OperatorError(
-            f"--max-model-len {max_length} is more than this model's context. "
-            f"Use at most {architecture.context_length}."
-        )
-
     tokenizer = find_small_files(settings.tokenizer, None) if settings.tokenizer else source
     template = read_text(file, "--chat-template") if (file := settings.chat_template) else None
     if template is not None and not template.strip():
@@ -65,12 +75,14 @@ def describe_model(name: str, settings: EngineSettings) -> ServedModel:
         kv_cache_bytes=settings.kv_cache_bytes(),
         gpu_memory_utilization=settings.gpu_memory_utilization,
         min_kv_tokens=settings.max_model_len or BLOCK_TOKENS,
-        max_kv_tokens=settings.max_num_seqs * (blocks_for(max_length) + 1) * BLOCK_TOKENS,
+        max_kv_tokens=settings.most_kv_tokens(max_length),
         dummy_weights=dummy_weights,
         enforce_eager=settings.enforce_eager,
         max_length=min(max_length, 2**32 - 1),
     )
-    return ServedModel(card, model_source, rank_settings, max_length)
+    return ServedModel(
+        card, model_source, rank_settings, max_length, architecture, config_dtype(config)
+    )
 
 
 def _end_of_text_ids(source: Source, config: dict[str, Any]) -> list[int]:

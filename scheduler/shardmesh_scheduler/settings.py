@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 from shardmesh_common.errors import OperatorError, require_range
+from shardmesh_models.sharding import BLOCK_TOKENS, blocks_for
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,18 +57,12 @@ class EngineSettings:
         self.kv_cache_bytes()
 
     def kv_cache_bytes(self) -> int | None:
-        if self.kv_cache_memory is None:
-            return None
-        size = re.fullmatch(
-            r"(\d{1,15}(?:\.\d+)?) *(?:([kmg])(i?))?b?", self.kv_cache_memory.strip().lower()
-        )
-        if not size:
-            raise OperatorError(
-                f"--kv-cache-memory must be like 512MiB or 8GB, not {self.kv_cache_memory!r}."
-            )
-        number, prefix, binary = size.groups()
-        unit = (1024 if binary else 1000) ** " kmg".index(prefix or " ")
-        return min(int(float(number) * unit), 2**63)
+        given = self.kv_cache_memory
+        return None if given is None else parse_size(given, "--kv-cache-memory")
+
+    def most_kv_tokens(self, max_length: int) -> int:
+        """More than this could never be in use."""
+        return self.max_num_seqs * (blocks_for(max_length) + 1) * BLOCK_TOKENS
 
     def step_tokens(self, device_type: str) -> int:
         # Streams pause for a whole step, and a CPU is at full speed well below 512 tokens.
@@ -76,3 +71,12 @@ class EngineSettings:
     def sequences(self, device_type: str) -> int:
         """Each takes a token of every step."""
         return min(self.max_num_seqs, self.step_tokens(device_type))
+
+
+def parse_size(text: str, flag: str) -> int:
+    size = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) *(?:([kmgt])(i?))?b?", text.strip().lower())
+    if not size:
+        raise OperatorError(f"{flag} must be like 512MiB or 8GB, not {text!r}.")
+    number, prefix, binary = size.groups()
+    unit = (1024 if binary else 1000) ** " kmgt".index(prefix or " ")
+    return min(int(float(number) * unit), 2**63)

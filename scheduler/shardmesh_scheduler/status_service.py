@@ -7,9 +7,9 @@ from typing import Any
 from shardmesh_protos.v1 import status_pb2 as pb
 from shardmesh_protos.v1.membership_pb2 import Phase, RankReady
 from shardmesh_protos.v1.status_pb2_grpc import StatusServicer
+from shardmesh_scheduler.bring_up.formation import Formation
 from shardmesh_scheduler.cell import Cell
-from shardmesh_scheduler.group import Group
-from shardmesh_scheduler.members import Agent, Rank
+from shardmesh_scheduler.members import Agent, Seat
 
 
 class StatusService(StatusServicer):
@@ -22,9 +22,9 @@ class StatusService(StatusServicer):
             ready=cell.readiness.ready,
             model=cell.model.card.name,
             scheduler=pb.SchedulerStatus(host=socket.gethostname(), pid=os.getpid()),
-            workers=[_worker(agent, len(cell.ranks_of(agent))) for agent in cell.agents.values()],
-            groups=map(_group, cell.groups),
-            diagnoses=cell.diagnoses(),
+            workers=map(_worker, cell.roster.agents.values()),
+            groups=map(_group, cell.formations),
+            diagnoses=[fault.diagnosis for fault in cell.faults()],
         )
 
 
@@ -32,37 +32,42 @@ def _phase(phase: Phase) -> dict[str, Any]:
     return {"phase": phase.name, "progress": phase.progress if phase.HasField("progress") else None}
 
 
-def _worker(agent: Agent, joined: int) -> pb.WorkerStatus:
-    hello = agent.hello
-    phase = Phase(name="running") if joined >= hello.ranks else agent.phase
+def _worker(agent: Agent) -> pb.WorkerStatus:
+    hello, phase = agent.hello, agent.phase
+    if phase.name == "starting" and agent.seats and all(seat.rank.hello for seat in agent.seats):
+        phase = Phase(name="running")
     return pb.WorkerStatus(host=hello.host, pid=hello.pid, ranks=hello.ranks, **_phase(phase))
 
 
-def _group(group: Group) -> pb.GroupStatus:
-    planner = group.planner
-    return pb.GroupStatus(
-        id=group.id,
-        epoch=group.epoch,
-        state="serving" if group.capacity else "forming",
-        ranks=[_rank(index, rank) for index, rank in enumerate(group.ranks)],
-        running=len(planner.running),
-        waiting=len(planner.waiting),
-        kv_blocks=planner.pool.capacity,
-        kv_blocks_used=planner.pool.used,
-        kv_blocks_cached=planner.pool.idle,
-        preemptions=planner.preemptions % 2**32,
+def _group(formation: Formation) -> pb.GroupStatus:
+    crew = formation.crew
+    status = pb.GroupStatus(
+        id=crew.id,
+        epoch=crew.epoch,
+        state="serving" if formation.group else "forming",
+        phase=str(crew.stage),
+        ranks=[_rank(index, seat, crew.phase_of(seat)) for index, seat in enumerate(crew.seats)],
     )
+    if formation.group:
+        planner = formation.group.planner
+        status.running, status.waiting = len(planner.running), len(planner.waiting)
+        status.kv_blocks = planner.pool.capacity
+        status.kv_blocks_used, status.kv_blocks_cached = planner.pool.used, planner.pool.idle
+        status.preemptions = planner.preemptions % 2**32
+    return status
 
 
-def _rank(index: int, rank: Rank) -> pb.RankStatus:
-    ready = rank.ready or RankReady()
+def _rank(index: int, seat: Seat, phase: Phase) -> pb.RankStatus:
+    ready = seat.rank.ready or RankReady()
     return pb.RankStatus(
         rank=index,
-        host=rank.host,
-        pid=rank.hello.pid,
+        host=seat.host,
+        pid=seat.rank.pid,
+        device=seat.device,
+        interface=seat.interface,
         backend=ready.backend,
         transport=ready.transport,
         threads=ready.threads,
         kv_block_bytes=ready.kv_block_bytes,
-        **_phase(rank.phase),
+        **_phase(phase),
     )

@@ -1,35 +1,37 @@
-"""The worker's agent: joins the scheduler, fetches the weights, and keeps its ranks running."""
+"""The worker's agent: joins the scheduler, runs its ranks, and answers for its host."""
 
 from __future__ import annotations
 
 import asyncio
-import json
 import logging
 import os
 import secrets
-import socket
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Coroutine
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import grpc
 
 from shardmesh_common.addresses import Address
 from shardmesh_common.credentials import token_metadata
-from shardmesh_common.dialling import send, stay_connected
-from shardmesh_common.errors import OperatorError
-from shardmesh_common.logs import ProgressLog
-from shardmesh_common.tasks import Mailbox, in_background, race
-from shardmesh_models.architecture import Architecture
-from shardmesh_models.checkpoint import read_checkpoint
-from shardmesh_models.sources import download_weights
+from shardmesh_common.dialling import HEARTBEAT_SECONDS, send, stay_connected, until_lost
+from shardmesh_common.errors import DiagnosedError, sentence
+from shardmesh_common.source import source_digests
+from shardmesh_common.tasks import Mailbox, in_background, together
 from shardmesh_protos.v1 import membership_pb2 as pb
+from shardmesh_protos.v1.hosts_pb2 import HostFacts
 from shardmesh_protos.v1.membership_pb2_grpc import MembershipStub
-from shardmesh_worker.network import Interface, interface_towards
-from shardmesh_worker.rank_process import RankProcess, RankSpec
+from shardmesh_worker import probe
+from shardmesh_worker.facts import host_facts, host_warnings
+from shardmesh_worker.model_copy import ModelCopy
+from shardmesh_worker.rank_process import RankSpec
+from shardmesh_worker.resources import cpu_domain
+from shardmesh_worker.seat import Seat
 
 _log = logging.getLogger(__name__)
-_MAX_FAILED_STARTS = 3
+_REINSTALL_POLL_SECONDS = 2
+_GOODBYE_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
@@ -37,109 +39,175 @@ class WorkerSettings:
     scheduler: Address
     token: str
     devices: list[str]
-    local_model: Path | None
-    interface: Interface | None
-    threads: int | None
+    interface: str | None = None
+    local_model: Path | None = None
+    threads: int | None = None
+    is_doctor: bool = False
+
+
+class Reinstalled(Exception):
+    """The source on disk has become the scheduler's, so the process should start anew."""
+
+
+class CheckedUp(Exception):
+    """The doctor has finished."""
+
+    def __init__(self, checkup: pb.Checkup) -> None:
+        self.checkup = checkup
 
 
 async def run_agent(settings: WorkerSettings) -> None:
-    await stay_connected(settings.scheduler, lambda channel: _Membership(settings).run(channel))
+    source = source_digests()
+    await stay_connected(settings.scheduler, lambda to: _Membership(settings, source).run(to))
+
+
+async def join_once(settings: WorkerSettings, channel: grpc.aio.Channel) -> None:
+    with until_lost(settings.scheduler):
+        await _Membership(settings, source_digests()).run(channel)
 
 
 class _Membership:
     """One stream to the scheduler. Ranks end with it, since their groups do."""
 
-    def __init__(self, settings: WorkerSettings) -> None:
+    def __init__(self, settings: WorkerSettings, source: dict[str, str]) -> None:
         self._settings = settings
+        self._source = source
         self._id = secrets.token_hex(8)
         self._outbox: Mailbox[pb.JoinAgentRequest] = Mailbox()
-        self._source: asyncio.Future[pb.ModelSource] = asyncio.Future()
-        self._ranks: dict[int, RankProcess] = {}
+        self._listeners = probe.Listeners()
+        self._seats: list[Seat] = []
+        self._tasks: set[asyncio.Task[object]] = set()
+        self._failure: asyncio.Future[object] = asyncio.Future()
 
     async def run(self, channel: grpc.aio.Channel) -> None:
+        hello = await self._hello()
         call = MembershipStub(channel).JoinAgent(metadata=token_metadata(self._settings.token))
-        hello = pb.AgentHello(
+        self._send(hello=hello)
+        self._spawn(self._outbox.forward(lambda message: send(call, message)))
+        self._spawn(self._beat())
+        listening = self._spawn(self._listen(aiter(call)))
+        try:
+            await asyncio.wait([listening, self._failure], return_when=asyncio.FIRST_COMPLETED)
+            if self._failure.done():
+                self._failure.result()
+            listening.result()
+        except (asyncio.CancelledError, Reinstalled, CheckedUp):
+            self._send(goodbye=pb.Nothing())
+            await asyncio.wait([self._spawn(call.code())], timeout=_GOODBYE_SECONDS)
+            raise
+        finally:
+            self._listeners.close()
+            for task in self._tasks:
+                task.cancel()
+            await asyncio.gather(*self._tasks, return_exceptions=True)
+            if self._failure.done():
+                self._failure.exception()  # or asyncio would log it
+
+    async def _hello(self) -> pb.AgentHello:
+        settings, facts = self._settings, await self._facts()
+        for warning in [] if settings.is_doctor else host_warnings(facts):
+            _log.warning("%s", warning)
+        return pb.AgentHello(
             agent_id=self._id,
-            host=socket.gethostname(),
+            host=facts.host,
             pid=os.getpid(),
-            ranks=len(self._settings.devices),
+            ranks=len(settings.devices),
             cpus=os.sched_getaffinity(0),
+            cpu_domain=cpu_domain(),
+            devices=settings.devices,
+            facts=facts,
+            source=self._source,
+            dialled=str(settings.scheduler),
+            is_doctor=settings.is_doctor,
         )
-        self._outbox.put(pb.JoinAgentRequest(hello=hello))
-        speaking = self._outbox.forward(lambda message: send(call, message))
-        await race(self._listen(aiter(call)), speaking, self._work())
 
     async def _listen(self, messages: AsyncIterator[pb.JoinAgentResponse]) -> None:
         async for message in messages:
-            if message.HasField("model"):
-                self._source.set_result(message.model)
-            elif rank := self._ranks.get(message.replace_pid):
-                rank.replace()
+            match message.WhichOneof("message"):
+                case "welcome":
+                    await self._begin(message.welcome)
+                case "question":
+                    self._spawn(self._answer(message.question))
+                case "restart":
+                    self._seats[message.restart.seat].restart(message.restart.generation)
+                case "diagnosis":
+                    _log.warning("%s", sentence(message.diagnosis))
+                case "checkup":
+                    raise CheckedUp(message.checkup)
+                case _:
+                    raise DiagnosedError(
+                        "version-skew",
+                        f"the scheduler at {self._settings.scheduler} runs another release.",
+                        "Install the same one on both hosts.",
+                    )
 
-    async def _work(self) -> None:
+    async def _begin(self, welcome: pb.Welcome) -> None:
         settings = self._settings
-        source = await self._source
-        folder = Path()
-        if not source.dummy_weights:
-            folder = await self._fetch(source)
-            architecture = Architecture.from_config(json.loads(source.config_json))
-            await in_background(lambda: read_checkpoint(folder, architecture))
-        interface = settings.interface or await in_background(
-            lambda: interface_towards(settings.scheduler)
-        )
-        self._report(pb.Phase(name="starting"))
-        _log.info("Starting ranks on %s", ", ".join(settings.devices))
-        specs = [
-            RankSpec(
-                str(settings.scheduler), self._id, on, str(folder), *interface, settings.threads
-            )
-            for on in settings.devices
-        ]
-        await race(*map(self._keep_running, specs))
+        if dict(welcome.source) != self._source:
+            self._spawn(_await_reinstall(dict(welcome.source), settings))
+            return
+        if not settings.is_doctor:
+            _log.info("Starting ranks on %s", ", ".join(settings.devices))
+        target = await in_background(settings.scheduler.target)
+        for index, device in enumerate(settings.devices):
+            spec = RankSpec(target, self._id, index, 0, device, settings.threads)
+            self._seats.append(Seat(spec, settings.token, lambda state: self._send(rank=state)))
+            self._spawn(self._seats[-1].run())
+        self._copy = ModelCopy(welcome.model, settings.local_model, lambda p: self._send(phase=p))
+        if welcome.HasField("model"):
+            self._spawn(self._copy.inspect(with_hashes=False))  # download while peers join
 
-    async def _fetch(self, source: pb.ModelSource) -> Path:
-        # A config file that all services share gives workers the scheduler's own MODEL.
-        if (local := self._settings.local_model) and str(local) != source.location:
-            return local.expanduser()
-        if not source.commit:
-            return Path(source.location)
-        loop = asyncio.get_running_loop()
-        log = ProgressLog(_log, f"Downloading {source.location}")
+    async def _answer(self, question: pb.Question) -> None:
+        answer = pb.Answer(id=question.id)
+        match question.WhichOneof("topic"):
+            case "facts":
+                await together(*(seat.settled() for seat in self._seats))
+                answer.facts.CopyFrom(await self._facts())
+            case "weights":
+                copy = await self._copy.inspect(with_hashes=question.weights.with_hashes)
+                answer.weights.CopyFrom(copy)
+            case "listen":
+                ips = [target.ip for target in question.listen.targets]
+                answer.targets.extend(await self._listeners.open(ips))
+            case "dial":
+                times = question.dial.connect_seconds, question.dial.measure_seconds
+                dials = (probe.dial(target, *times) for target in question.dial.targets)
+                answer.probes.extend(await together(*dials))
+            case "ranks":
+                seats = [self._seats[index] for index in question.ranks.seats]
+                states = (seat.state(with_stack=question.ranks.with_stacks) for seat in seats)
+                answer.ranks.extend(await together(*states))
+        self._send(answer=answer)
 
-        def report(share: float) -> None:
-            if log.update(share):
-                loop.call_soon_threadsafe(
-                    self._report, pb.Phase(name="downloading", progress=share)
-                )
+    async def _facts(self) -> HostFacts:
+        settings = self._settings
+        with_gpus = settings.is_doctor or settings.devices[0] != "cpu"
+        return await in_background(lambda: host_facts(settings.interface, with_gpus=with_gpus))
 
-        return await in_background(
-            lambda: download_weights(source.location, source.commit, source.weight_files, report)
-        )
-
-    async def _keep_running(self, spec: RankSpec) -> None:
-        failed_starts = 0
+    async def _beat(self) -> None:
         while True:
-            rank = await RankProcess.start(spec, self._settings.token)
-            self._ranks[rank.pid] = rank
-            try:
-                ending = await rank.watch()
-                self._outbox.put(pb.JoinAgentRequest(rank_exit=ending))
-            finally:
-                del self._ranks[rank.pid]
-                await rank.stop()
+            await asyncio.sleep(HEARTBEAT_SECONDS)
+            self._send(heartbeat=pb.Nothing())
 
-            if rank.progress.is_mistake:
-                raise OperatorError(rank.progress.error)
-            if rank.was_replaced and not rank.progress.error:
-                continue
-            failed_starts = 0 if rank.progress.has_served else failed_starts + 1
-            if failed_starts == _MAX_FAILED_STARTS:
-                raise OperatorError(
-                    f"rank-crashed: the rank on {spec.device} did not start in {failed_starts} "
-                    f"tries. The last one {ending.cause}. Mend that and start the worker again."
-                )
-            _log.warning("The rank with pid %d %s. Starting another.", rank.pid, ending.cause)
-            await asyncio.sleep(failed_starts)
+    def _send(self, **message: Any) -> None:
+        self._outbox.put(pb.JoinAgentRequest(**message))
 
-    def _report(self, phase: pb.Phase) -> None:
-        self._outbox.put(pb.JoinAgentRequest(phase=phase))
+    def _spawn(self, work: Coroutine[Any, Any, object]) -> asyncio.Task[object]:
+        """Its error ends the stream."""
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._reap)
+        return task
+
+    def _reap(self, task: asyncio.Task[object]) -> None:
+        self._tasks.discard(task)
+        if not task.cancelled() and (error := task.exception()) and not self._failure.done():
+            self._failure.set_exception(error)
+
+
+async def _await_reinstall(wanted: dict[str, str], settings: WorkerSettings) -> None:
+    """The scheduler names the difference. Until it is gone, no rank is worth starting."""
+    while True:
+        if not settings.is_doctor and await in_background(source_digests) == wanted:
+            raise Reinstalled
+        await asyncio.sleep(_REINSTALL_POLL_SECONDS)

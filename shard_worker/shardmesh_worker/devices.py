@@ -1,49 +1,34 @@
 """Choosing a device for each rank, without importing torch or touching a GPU."""
 
 import importlib.util
-import itertools
-import os
 import runpy
 from pathlib import Path
 
-import pynvml
-
-from shardmesh_common.errors import OperatorError
+from shardmesh_common.errors import DiagnosedError
+from shardmesh_worker.gpus import survey_gpus
 
 
 def choose_devices(kind: str, ranks: int | None) -> list[str]:
-    gpus = 0 if kind == "cpu" else _usable_gpus()
+    gpus = len(survey_gpus()[1]) if kind != "cpu" and "cuda" in torch_versions() else 0
     if kind != "cuda" and not gpus:
         return ["cpu"] * (ranks or 1)
     if (ranks or 1) > gpus:
-        raise OperatorError(
-            f"too-few-devices: {ranks or 1} rank(s) need as many GPUs, and torch can use {gpus}. "
-            "Ask for fewer, check CUDA_VISIBLE_DEVICES and torch's build, or pass --device cpu."
+        raise DiagnosedError(
+            "too-few-devices",
+            f"{ranks or 1} rank(s) need as many GPUs, and torch can use {gpus}.",
+            "Ask for fewer, check CUDA_VISIBLE_DEVICES and torch's build, or pass --device cpu.",
         )
     return [f"cuda:{index}" for index in range(ranks or gpus)]
 
 
-def _usable_gpus() -> int:
+def torch_versions() -> dict[str, str]:
+    """That of torch, and that of CUDA if it was built for it."""
     torch = importlib.util.find_spec("torch")
     if not torch or not torch.origin:
-        return 0
-    if not runpy.run_path(str(Path(torch.origin).with_name("version.py"))).get("cuda"):
-        return 0
+        return {}
     try:
-        pynvml.nvmlInit()
-        installed = int(pynvml.nvmlDeviceGetCount())
-        pynvml.nvmlShutdown()
-    except pynvml.NVMLError:
-        return 0
-    return visible_gpus(installed, os.environ.get("CUDA_VISIBLE_DEVICES"))
-
-
-def visible_gpus(installed: int, mask: str | None) -> int:
-    """CUDA takes the mask's entries up to the first that names no device."""
-    if mask is None:
-        return installed
-
-    def names_a_device(entry: str) -> bool:
-        return int(entry) < installed if entry.isdecimal() else entry.startswith(("GPU-", "MIG-"))
-
-    return len(list(itertools.takewhile(names_a_device, map(str.strip, mask.split(",")))))
+        found = runpy.run_path(str(Path(torch.origin).with_name("version.py")))
+    except OSError:  # an install is under way
+        return {}
+    versions = {"torch": found.get("__version__"), "cuda": found.get("cuda")}
+    return {name: str(version) for name, version in versions.items() if version}

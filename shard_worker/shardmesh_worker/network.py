@@ -1,52 +1,68 @@
-"""The interface over which a host's ranks reach their peers."""
+"""This host's network interfaces. What its name resolves to is often useless, and never asked."""
 
+import hashlib
+import ipaddress
+import os
 import socket
-from typing import NamedTuple
+from pathlib import Path
 
 import psutil
 
-from shardmesh_common.addresses import Address
 from shardmesh_common.errors import OperatorError
+from shardmesh_protos.v1.hosts_pb2 import Interface
+from shardmesh_worker.resources import boot_id, read_setting
 
 
-class Interface(NamedTuple):
-    name: str
-    ip: str
-
-
-def named_interface(name: str) -> Interface:
-    interfaces = _interfaces()
-    for interface in interfaces:
-        if interface.name == name:
-            return interface
-    names = ", ".join(sorted({interface.name for interface in interfaces}))
-    raise OperatorError(f"--interface {name} has no address on this host. Choose from: {names}.")
-
-
-def interface_towards(scheduler: Address) -> Interface:
-    """The one on the route to the scheduler. What the hostname resolves to is often useless."""
-    try:
-        routes = socket.getaddrinfo(*scheduler, type=socket.SOCK_DGRAM)
-    except OSError:
-        routes = []
-    for family, kind, _, _, target in sorted(routes, key=lambda route: route[0]):  # IPv4 first
-        try:
-            with socket.socket(family, kind) as probe:
-                probe.connect(target)  # picks a route and sends nothing
-                source = probe.getsockname()[0]
-        except OSError:
+def interfaces() -> list[Interface]:
+    links = psutil.net_if_stats()
+    found = []
+    for name, addresses in psutil.net_if_addrs().items():
+        device = name.partition(":")[0]  # eth0:1 is a second address of eth0
+        if not (link := links.get(device)) or not link.isup:
             continue
-        for interface in _interfaces():
-            if interface.ip == source:
-                return interface
-    raise OperatorError(f"Cannot tell which interface leads to {scheduler}. Pass --interface NAME.")
+        # psutil's own speed stops at 65,535 Mbit/s on some kernels.
+        speed = read_setting(Path("/sys/class/net", device, "speed"))
+        found += [
+            Interface(
+                name=name,
+                ip=address.address,
+                mtu=link.mtu,
+                megabits=int(speed) if speed.isdecimal() else 0,
+                is_virtual=not _has_hardware(Path("/sys/class/net", device)),
+            )
+            for address in addresses
+            if address.family in (socket.AF_INET, socket.AF_INET6)
+            and not (":" in address.address and ipaddress.ip_address(address.address).is_link_local)
+        ]
+    return found
 
 
-def _interfaces() -> list[Interface]:
-    return [
-        Interface(name, address.address)
-        for family in (socket.AF_INET, socket.AF_INET6)
-        for name, addresses in psutil.net_if_addrs().items()
-        for address in addresses
-        if address.family == family and "%" not in address.address
+def check_interface(name: str) -> None:
+    if name not in (names := sorted({interface.name for interface in interfaces()})):
+        raise OperatorError(
+            f"--interface {name} is not up with an address on this host. "
+            f"Choose from: {', '.join(names)}."
+        )
+
+
+def network_id(own: list[Interface]) -> str:
+    """Machines cloned while running share a boot id and a namespace, but not their addresses."""
+    try:
+        namespace = os.readlink("/proc/self/ns/net")
+    except OSError:
+        namespace = socket.gethostname()
+    parts = [boot_id(), namespace, *sorted(one.ip for one in own)]
+    return hashlib.sha256(" ".join(parts).encode(errors="replace")).hexdigest()[:16]
+
+
+def port_range() -> tuple[int, int]:
+    ports = read_setting(Path("/proc/sys/net/ipv4/ip_local_port_range")).split() or [
+        "1024",
+        "65535",
     ]
+    return int(ports[0]), int(ports[1])
+
+
+def _has_hardware(folder: Path) -> bool:
+    """Bonds, VLANs and bridges count as what lies below them."""
+    return (folder / "device").exists() or any(map(_has_hardware, folder.glob("lower_*")))

@@ -7,9 +7,12 @@ import os
 from collections.abc import Iterator
 from typing import Self
 
+from shardmesh_protos.v1.status_pb2 import Diagnosis
+
 _PAGE_BYTES = 4096
-_COUNTER, _ACTIVITY, _HAS_SERVED, _IS_MISTAKE = range(4)
-_ERROR_OFFSET = 32
+_COUNTER, _ACTIVITY, _HAS_SERVED, _IS_MISTAKE, _ERROR_BYTES = range(5)
+_ERROR_OFFSET = 40
+_MESSAGE_BYTES = 1500
 
 
 class Activity(enum.IntEnum):
@@ -22,18 +25,19 @@ class Activity(enum.IntEnum):
     CAPTURING = 6
 
 
-# How long each activity may go without progress. A rank that waits for a stalled peer gets
-# longer than the peer, so that the one at fault is named.
+# How long each activity may go without progress during bring-up.
 STALL_SECONDS = {
-    Activity.IMPORTING: 300.0,
-    Activity.CONNECTING: 45.0,
-    Activity.LOADING: 120.0,
-    Activity.COMPUTING: 60.0,
-    Activity.WAITING_FOR_PEERS: 90.0,
+    Activity.IMPORTING: 25.0,
+    Activity.CONNECTING: 20.0,
+    Activity.LOADING: 25.0,
+    Activity.COMPUTING: 25.0,
+    Activity.WAITING_FOR_PEERS: 25.0,
     Activity.CAPTURING: 20.0,
 }
-# The libraries' own time-outs come before the agent's, because their errors say more.
-RENDEZVOUS_SECONDS = 30.0
+# In a step, where one layer of a large model can take a CPU that long. A rank that waits for a
+# stalled peer gets longer than the peer.
+STEP_STALL_SECONDS = {Activity.COMPUTING: 60.0, Activity.WAITING_FOR_PEERS: 90.0}
+# The libraries' own time-out comes before the agent's in a step, because their errors say more.
 COLLECTIVE_SECONDS = 80.0
 
 
@@ -74,15 +78,23 @@ class Progress:
     def has_served(self) -> bool:
         return bool(self._numbers[_HAS_SERVED])
 
-    def record_error(self, message: str, *, is_mistake: bool) -> None:
+    def record_error(
+        self, message: str, code: str = "", fix: str = "", *, is_mistake: bool
+    ) -> None:
         """`is_mistake` says that only the operator can mend it, so a new rank would fail too."""
-        text = message.encode(errors="replace")[: _PAGE_BYTES - _ERROR_OFFSET]
-        self._page[_ERROR_OFFSET : _ERROR_OFFSET + len(text)] = text
+        message, fix = (
+            " ".join(text.split()).encode(errors="replace")[:_MESSAGE_BYTES].decode(errors="ignore")
+            for text in (message, fix)
+        )
+        data = Diagnosis(code=code, message=message, fix=fix).SerializeToString()
+        self._page[_ERROR_OFFSET : _ERROR_OFFSET + len(data)] = data
         self._numbers[_IS_MISTAKE] = is_mistake
+        self._numbers[_ERROR_BYTES] = len(data)
 
     @property
-    def error(self) -> str:
-        return self._page[_ERROR_OFFSET:].rstrip(b"\0").decode(errors="replace")
+    def error(self) -> Diagnosis | None:
+        data = self._page[_ERROR_OFFSET : _ERROR_OFFSET + self._numbers[_ERROR_BYTES]]
+        return Diagnosis.FromString(data) if data else None
 
     @property
     def is_mistake(self) -> bool:

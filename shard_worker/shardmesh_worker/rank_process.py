@@ -8,13 +8,19 @@ import time
 from dataclasses import asdict, dataclass
 from typing import Self
 
+import psutil
+
 from shardmesh_common import lifeline
 from shardmesh_common.credentials import TOKEN_VARIABLE
-from shardmesh_protos.v1.membership_pb2 import RankExit
-from shardmesh_worker.progress import STALL_SECONDS, Progress
+from shardmesh_protos.v1.membership_pb2 import RankState
+from shardmesh_worker import traces
+from shardmesh_worker.progress import STALL_SECONDS, STEP_STALL_SECONDS, Activity, Progress
+from shardmesh_worker.variables import relevant_variables
 
 _POLL_SECONDS = 1
 _STOP_SECONDS = 2
+_DEATH_SECONDS = 10  # a GPU's driver can take that long to free a killed process's memory
+_STACK_SECONDS = 0.3
 
 
 @dataclass(frozen=True)
@@ -23,75 +29,107 @@ class RankSpec:
 
     scheduler: str
     agent_id: str
+    seat: int
+    generation: int
     device: str
-    weights_folder: str
-    interface: str
-    ip: str
     threads: int | None
+    weights_folder: str = ""  # filled in later, so that torch is imported during the download
 
 
 class RankProcess:
-    def __init__(self, process: asyncio.subprocess.Process, progress: Progress) -> None:
-        self.pid = process.pid
-        self.progress = progress
-        self.was_replaced = False
-        self._process = process
+    def __init__(self, spec: RankSpec) -> None:
+        self._spec = spec
+        self._progress = Progress.create()
+        self._stacks = os.memfd_create("shardmesh-stacks")
+        self._nccl_log = os.memfd_create("shardmesh-nccl")
+        self._seen: object = None
+        self._since = time.monotonic()
 
-    @classmethod
-    async def start(cls, spec: RankSpec, token: str) -> Self:
-        progress = Progress.create()
-        environment = {
-            "GLOO_SOCKET_IFNAME": spec.interface,
-            "NCCL_SOCKET_IFNAME": f"={spec.interface}",
+    async def start(self, token: str) -> Self:
+        descriptors = self._progress.descriptor, self._stacks
+        arguments = json.dumps(asdict(self._spec)), *map(str, descriptors)
+        self._process = await asyncio.create_subprocess_exec(
+            *lifeline.child_command("shardmesh_worker.rank", *arguments),
+            env=lifeline.child_environment(self._environment() | {TOKEN_VARIABLE: token}),
+            stdin=asyncio.subprocess.PIPE,
+            pass_fds=[*descriptors, self._nccl_log],
+            start_new_session=True,
+        )
+        return self
+
+    def _environment(self) -> dict[str, str]:
+        defaults = {
             "OPENBLAS_NUM_THREADS": "1",  # numpy would start a thread per core, all unused
-            **os.environ,
-            TOKEN_VARIABLE: token,
+            "CUDA_DEVICE_ORDER": "PCI_BUS_ID",  # as NVML counts them
         }
-        arguments = json.dumps(asdict(spec)), str(progress.descriptor)
-        try:
-            process = await asyncio.create_subprocess_exec(
-                *lifeline.child_command("shardmesh_worker.rank", *arguments),
-                env=lifeline.child_environment(environment),
-                stdin=asyncio.subprocess.PIPE,
-                pass_fds=[progress.descriptor],
-                start_new_session=True,
-            )
-        finally:
-            os.close(progress.descriptor)
-        return cls(process, progress)
+        if not relevant_variables(os.environ).keys() & {"NCCL_DEBUG", "NCCL_DEBUG_FILE"}:
+            defaults |= {"NCCL_DEBUG": "WARN", "NCCL_DEBUG_FILE": f"/proc/self/fd/{self._nccl_log}"}
+        return defaults | dict(os.environ)
 
-    async def watch(self) -> RankExit:
-        """Wait for the process to end, or to stall. A stalled one is left for `stop`."""
-        seen, since = self.progress.read(), time.monotonic()
-        while (returncode := await self._wait(_POLL_SECONDS)) is None:
-            if (now := self.progress.read()) != seen:
-                seen, since = now, time.monotonic()
-            limit = STALL_SECONDS.get(seen[1])
-            if limit and time.monotonic() - since > limit:
-                activity = seen[1].name.lower().replace("_", " ")
-                cause = f"made no progress for {limit:.0f} s while {activity}"
-                return RankExit(pid=self.pid, cause=cause, stalled=True)
-        error = self.progress.error
-        cause = f"failed: {error}" if error else lifeline.describe_exit(returncode)
-        return RankExit(pid=self.pid, cause=cause)
+    async def trouble(self) -> RankState:
+        """Wait for the process to end, or to be found past its deadline."""
+        while await self._wait(_POLL_SECONDS) is None:
+            quiet, limit = self._quiet_and_limit()
+            if limit and quiet > limit:
+                break
+        return self.state()
 
-    def replace(self) -> None:
-        self.was_replaced = True
-        self._kill()
+    def state(self) -> RankState:
+        returncode, error = self._process.returncode, self._progress.error
+        ending = "" if returncode is None else lifeline.describe_exit(returncode)
+        quiet, limit = self._quiet_and_limit()
+        is_stopped = False
+        with contextlib.suppress(psutil.Error):
+            is_stopped = not ending and "stop" in psutil.Process(self._process.pid).status()
+        return RankState(
+            seat=self._spec.seat,
+            generation=self._spec.generation,
+            pid=self._process.pid,
+            ending=f"failed: {error.message}" if error else ending,
+            error=error,
+            is_mistake=self._progress.is_mistake,
+            activity=self._progress.read()[1].name.lower().replace("_", " "),
+            quiet_seconds=quiet,
+            limit_seconds=limit,
+            is_stopped=is_stopped,
+            stack=traces.main_stack(self._stacks),
+            library_log=traces.nccl_warnings(self._nccl_log),
+        )
 
-    async def stop(self) -> None:
-        """Give it a moment to export its traces, then kill it."""
-        try:
+    async def dump_stack(self) -> None:
+        counter, activity = self._progress.read()
+        # Before its first progress it has no handler yet, and the signal would end it.
+        if counter and activity != Activity.IDLE and self._process.returncode is None:
             with contextlib.suppress(ProcessLookupError):
-                self._process.terminate()
-            await self._wait(_STOP_SECONDS)
-        finally:
-            self._kill()
-        await self._wait(_STOP_SECONDS)
+                os.kill(self._process.pid, traces.STACK_SIGNAL)
+            await self._wait(_STACK_SECONDS)
 
-    def _kill(self) -> None:
-        with contextlib.suppress(ProcessLookupError):
-            self._process.kill()
+    async def stop(self, *, gently: bool) -> None:
+        """Kill it, `gently` after a moment in which it can export its traces."""
+        try:
+            if gently:
+                with contextlib.suppress(ProcessLookupError):
+                    self._process.terminate()
+                await self._wait(_STOP_SECONDS)
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                self._process.kill()
+        await self._wait(_STOP_SECONDS if gently else _DEATH_SECONDS)
+
+    def close(self) -> None:
+        for descriptor in (self._progress.descriptor, self._stacks, self._nccl_log):
+            os.close(descriptor)
+
+    def _quiet_and_limit(self) -> tuple[float, float]:
+        counter, activity = self._progress.read()
+        has_served = self._progress.has_served
+        # One import, tensor or compiled kernel can take long, and still be moving all the time.
+        is_opaque = not has_served and activity not in (Activity.IDLE, Activity.CAPTURING)
+        now = counter, traces.work_done(self._process.pid) if is_opaque else None
+        if now != self._seen:
+            self._seen, self._since = now, time.monotonic()
+        limits = STEP_STALL_SECONDS if has_served else STALL_SECONDS
+        return time.monotonic() - self._since, limits.get(activity, 0)
 
     async def _wait(self, seconds: float) -> int | None:
         with contextlib.suppress(TimeoutError):

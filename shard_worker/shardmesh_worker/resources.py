@@ -2,6 +2,7 @@
 
 import math
 import os
+import socket
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -16,33 +17,45 @@ def usable_cores(root: Path = _ROOT) -> int:
     A core's second hardware thread adds nothing to kernels that fill its arithmetic units.
     """
     topology = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
-    limits: list[float] = [
-        len({_read(root / topology.format(cpu)) or cpu for cpu in os.sched_getaffinity(0)})
-    ]
+    cores = {read_setting(root / topology.format(cpu)) or cpu for cpu in os.sched_getaffinity(0)}
+    return max(1, math.floor(min([len(cores), *_cpu_quotas(root)])))
+
+
+def cpu_domain() -> str:
+    """Containers on one machine share its processors, unless each has a quota of its own."""
+    return socket.gethostname() if any(_cpu_quotas(_ROOT)) else boot_id()
+
+
+def boot_id() -> str:
+    return read_setting(Path("/proc/sys/kernel/random/boot_id")) or socket.gethostname()
+
+
+def _cpu_quotas(root: Path) -> Iterator[float]:
     for folder in _cgroup_folders(root, "cpu"):
-        quota, _, period = _read(folder / "cpu.max").partition(" ")
-        quota = quota or _read(folder / "cpu.cfs_quota_us")
-        period = period or _read(folder / "cpu.cfs_period_us")
+        quota, _, period = read_setting(folder / "cpu.max").partition(" ")
+        quota = quota or read_setting(folder / "cpu.cfs_quota_us")
+        period = period or read_setting(folder / "cpu.cfs_period_us")
         if quota.isdecimal() and period.isdecimal():
-            limits.append(int(quota) / int(period))
-    return max(1, math.floor(min(limits)))
+            yield int(quota) / int(period)
 
 
 def available_memory(root: Path = _ROOT) -> int:
     """Bytes that can be taken without swapping, or passing the cgroup's limit."""
     amounts = [psutil.virtual_memory().available]
     for folder in _cgroup_folders(root, "memory"):
-        limit = _read(folder / "memory.max") or _read(folder / "memory.limit_in_bytes")
+        limit = read_setting(folder / "memory.max") or read_setting(
+            folder / "memory.limit_in_bytes"
+        )
         if limit.isdecimal():
             # Cached files do not count: the kernel drops them when asked.
-            held = dict(line.split() for line in _read(folder / "memory.stat").splitlines())
+            held = dict(line.split() for line in read_setting(folder / "memory.stat").splitlines())
             amounts.append(int(limit) - int(held.get("anon", held.get("total_rss", 0))))
     return max(0, min(amounts))
 
 
 def _cgroup_folders(root: Path, controller: str) -> Iterator[Path]:
     """This process's cgroup and those above it, in either version of the hierarchy."""
-    for line in _read(root / "proc/self/cgroup").splitlines():
+    for line in read_setting(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
             group = Path(path.lstrip("/"))
@@ -50,8 +63,9 @@ def _cgroup_folders(root: Path, controller: str) -> Iterator[Path]:
                 yield root / "sys/fs/cgroup" / (controllers and controller) / level
 
 
-def _read(file: Path) -> str:
+def read_setting(file: Path) -> str:
+    """Empty if the file cannot be read."""
     try:
-        return file.read_text().strip()
+        return file.read_text(errors="replace").strip()
     except OSError:
         return ""

@@ -22,56 +22,94 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from shardmesh_protos.v1 import hosts_pb2 as shardmesh__protos_dot_v1_dot_hosts__pb2
+from shardmesh_protos.v1 import status_pb2 as shardmesh__protos_dot_v1_dot_status__pb2
 from shardmesh_protos.v1 import tokens_pb2 as shardmesh__protos_dot_v1_dot_tokens__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n$shardmesh_protos/v1/membership.proto\x12\x0cshardmesh.v1\x1a shardmesh_protos/v1/tokens.proto\"\x9b\x01\n\x10JoinAgentRequest\x12)\n\x05hello\x18\x01 \x01(\x0b\x32\x18.shardmesh.v1.AgentHelloH\x00\x12$\n\x05phase\x18\x02 \x01(\x0b\x32\x13.shardmesh.v1.PhaseH\x00\x12+\n\trank_exit\x18\x03 \x01(\x0b\x32\x16.shardmesh.v1.RankExitH\x00\x42\t\n\x07message\"V\n\nAgentHello\x12\x10\n\x08\x61gent_id\x18\x01 \x01(\t\x12\x0c\n\x04host\x18\x02 \x01(\t\x12\x0b\n\x03pid\x18\x03 \x01(\r\x12\r\n\x05ranks\x18\x04 \x01(\r\x12\x0c\n\x04\x63pus\x18\x05 \x03(\r\"9\n\x05Phase\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x15\n\x08progress\x18\x02 \x01(\x02H\x00\x88\x01\x01\x42\x0b\n\t_progress\"7\n\x08RankExit\x12\x0b\n\x03pid\x18\x01 \x01(\r\x12\r\n\x05\x63\x61use\x18\x02 \x01(\t\x12\x0f\n\x07stalled\x18\x03 \x01(\x08\"a\n\x11JoinAgentResponse\x12*\n\x05model\x18\x01 \x01(\x0b\x32\x19.shardmesh.v1.ModelSourceH\x00\x12\x15\n\x0breplace_pid\x18\x02 \x01(\rH\x00\x42\t\n\x07message\"q\n\x0bModelSource\x12\x10\n\x08location\x18\x01 \x01(\t\x12\x0e\n\x06\x63ommit\x18\x02 \x01(\t\x12\x14\n\x0cweight_files\x18\x03 \x03(\t\x12\x13\n\x0b\x63onfig_json\x18\x04 \x01(\t\x12\x15\n\rdummy_weights\x18\x05 \x01(\x08\"\xee\x01\n\x0fJoinRankRequest\x12(\n\x05hello\x18\x01 \x01(\x0b\x32\x17.shardmesh.v1.RankHelloH\x00\x12$\n\x05phase\x18\x02 \x01(\x0b\x32\x13.shardmesh.v1.PhaseH\x00\x12(\n\x05ready\x18\x03 \x01(\x0b\x32\x17.shardmesh.v1.RankReadyH\x00\x12*\n\x06result\x18\x04 \x01(\x0b\x32\x18.shardmesh.v1.StepResultH\x00\x12*\n\x06loaded\x18\x05 \x01(\x0b\x32\x18.shardmesh.v1.RankLoadedH\x00\x42\t\n\x07message\"\x0c\n\nRankLoaded\"S\n\tRankHello\x12\x10\n\x08\x61gent_id\x18\x01 \x01(\t\x12\x0b\n\x03pid\x18\x02 \x01(\r\x12\x13\n\x0b\x64\x65vice_type\x18\x03 \x01(\t\x12\x12\n\nrendezvous\x18\x04 \x01(\t\"k\n\tRankReady\x12\x11\n\tkv_blocks\x18\x01 \x01(\r\x12\x16\n\x0ekv_block_bytes\x18\x02 \x01(\r\x12\x0f\n\x07\x62\x61\x63kend\x18\x03 \x01(\t\x12\x11\n\ttransport\x18\x04 \x01(\t\x12\x0f\n\x07threads\x18\x05 \x01(\r\"\x9a\x01\n\x10JoinRankResponse\x12.\n\nassignment\x18\x01 \x01(\x0b\x32\x18.shardmesh.v1.AssignmentH\x00\x12\"\n\x04step\x18\x02 \x01(\x0b\x32\x12.shardmesh.v1.StepH\x00\x12\'\n\x07warm_up\x18\x03 \x01(\x0b\x32\x14.shardmesh.v1.WarmUpH\x00\x42\t\n\x07message\"\x08\n\x06WarmUp\"\xca\x01\n\nAssignment\x12\x10\n\x08group_id\x18\x01 \x01(\t\x12\r\n\x05\x65poch\x18\x02 \x01(\r\x12\x0c\n\x04rank\x18\x03 \x01(\r\x12\x0c\n\x04size\x18\x04 \x01(\r\x12\x12\n\nrendezvous\x18\x05 \x01(\t\x12\x13\n\x0bsingle_host\x18\x06 \x01(\x08\x12\x13\n\x0b\x63pu_sharers\x18\x07 \x01(\r\x12\x13\n\x0b\x63onfig_json\x18\x08 \x01(\t\x12,\n\x08settings\x18\t \x01(\x0b\x32\x1a.shardmesh.v1.RankSettings\"\x96\x02\n\x0cRankSettings\x12\r\n\x05\x64type\x18\x01 \x01(\t\x12\x0f\n\x07\x62\x61\x63kend\x18\x02 \x01(\t\x12\x1b\n\x0ekv_cache_bytes\x18\x03 \x01(\x04H\x00\x88\x01\x01\x12\x1e\n\x16gpu_memory_utilization\x18\x04 \x01(\x02\x12\x15\n\rmin_kv_tokens\x18\x05 \x01(\r\x12\x15\n\rmax_kv_tokens\x18\x06 \x01(\x04\x12\x15\n\rdummy_weights\x18\x07 \x01(\x08\x12\x15\n\renforce_eager\x18\x08 \x01(\x08\x12\x13\n\x0bstep_tokens\x18\t \x01(\r\x12\x11\n\tsequences\x18\n \x01(\r\x12\x12\n\nmax_length\x18\x0b \x01(\rB\x11\n\x0f_kv_cache_bytes\"\x8d\x01\n\x04Step\x12\r\n\x05\x65poch\x18\x01 \x01(\r\x12\x0e\n\x06number\x18\x02 \x01(\x04\x12\x14\n\x0creleased_ids\x18\x03 \x03(\x04\x12+\n\nadmissions\x18\x04 \x03(\x0b\x32\x17.shardmesh.v1.Admission\x12#\n\x06\x63hunks\x18\x05 \x03(\x0b\x32\x13.shardmesh.v1.Chunk\"\xeb\x01\n\tAdmission\x12\x13\n\x0bsequence_id\x18\x01 \x01(\x04\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\x12\x15\n\rprompt_length\x18\x03 \x01(\r\x12(\n\x08sampling\x18\x04 \x01(\x0b\x32\x16.shardmesh.v1.Sampling\x12@\n\rtrace_context\x18\x05 \x03(\x0b\x32).shardmesh.v1.Admission.TraceContextEntry\x1a\x33\n\x11TraceContextEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"N\n\x05\x43hunk\x12\x13\n\x0bsequence_id\x18\x01 \x01(\x04\x12\r\n\x05start\x18\x02 \x01(\r\x12\r\n\x05\x63ount\x18\x03 \x01(\r\x12\x12\n\nnew_blocks\x18\x04 \x03(\r\"W\n\nStepResult\x12\r\n\x05\x65poch\x18\x01 \x01(\r\x12\x0e\n\x06number\x18\x02 \x01(\x04\x12*\n\x06tokens\x18\x03 \x03(\x0b\x32\x1a.shardmesh.v1.SampledToken2\xad\x01\n\nMembership\x12P\n\tJoinAgent\x12\x1e.shardmesh.v1.JoinAgentRequest\x1a\x1f.shardmesh.v1.JoinAgentResponse(\x01\x30\x01\x12M\n\x08JoinRank\x12\x1d.shardmesh.v1.JoinRankRequest\x1a\x1e.shardmesh.v1.JoinRankResponse(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n$shardmesh_protos/v1/membership.proto\x12\x0cshardmesh.v1\x1a\x1fshardmesh_protos/v1/hosts.proto\x1a shardmesh_protos/v1/status.proto\x1a shardmesh_protos/v1/tokens.proto\"\x9b\x02\n\x10JoinAgentRequest\x12)\n\x05hello\x18\x01 \x01(\x0b\x32\x18.shardmesh.v1.AgentHelloH\x00\x12$\n\x05phase\x18\x02 \x01(\x0b\x32\x13.shardmesh.v1.PhaseH\x00\x12\'\n\x04rank\x18\x04 \x01(\x0b\x32\x17.shardmesh.v1.RankStateH\x00\x12&\n\x06\x61nswer\x18\x05 \x01(\x0b\x32\x14.shardmesh.v1.AnswerH\x00\x12*\n\theartbeat\x18\x06 \x01(\x0b\x32\x15.shardmesh.v1.NothingH\x00\x12(\n\x07goodbye\x18\x07 \x01(\x0b\x32\x15.shardmesh.v1.NothingH\x00\x42\t\n\x07messageJ\x04\x08\x03\x10\x04\"\t\n\x07Nothing\"\xac\x02\n\nAgentHello\x12\x10\n\x08\x61gent_id\x18\x01 \x01(\t\x12\x0c\n\x04host\x18\x02 \x01(\t\x12\x0b\n\x03pid\x18\x03 \x01(\r\x12\r\n\x05ranks\x18\x04 \x01(\r\x12\x0c\n\x04\x63pus\x18\x05 \x03(\r\x12\x12\n\ncpu_domain\x18\x06 \x01(\t\x12\x0f\n\x07\x64\x65vices\x18\x07 \x03(\t\x12&\n\x05\x66\x61\x63ts\x18\x08 \x01(\x0b\x32\x17.shardmesh.v1.HostFacts\x12\x34\n\x06source\x18\t \x03(\x0b\x32$.shardmesh.v1.AgentHello.SourceEntry\x12\x0f\n\x07\x64ialled\x18\n \x01(\t\x12\x11\n\tis_doctor\x18\x0b \x01(\x08\x1a-\n\x0bSourceEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"R\n\x05Phase\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x15\n\x08progress\x18\x02 \x01(\x02H\x00\x88\x01\x01\x12\x17\n\x0fstalled_seconds\x18\x03 \x01(\rB\x0b\n\t_progress\"\xfe\x01\n\tRankState\x12\x0c\n\x04seat\x18\x01 \x01(\r\x12\x12\n\ngeneration\x18\x02 \x01(\r\x12\x0b\n\x03pid\x18\x03 \x01(\r\x12\x0e\n\x06\x65nding\x18\x04 \x01(\t\x12&\n\x05\x65rror\x18\x05 \x01(\x0b\x32\x17.shardmesh.v1.Diagnosis\x12\x12\n\nis_mistake\x18\x06 \x01(\x08\x12\x10\n\x08\x61\x63tivity\x18\x07 \x01(\t\x12\x15\n\rquiet_seconds\x18\x08 \x01(\x02\x12\x15\n\rlimit_seconds\x18\t \x01(\x02\x12\x12\n\nis_stopped\x18\n \x01(\x08\x12\r\n\x05stack\x18\x0b \x01(\t\x12\x13\n\x0blibrary_log\x18\x0c \x01(\t\"\x82\x02\n\x11JoinAgentResponse\x12(\n\x07welcome\x18\x03 \x01(\x0b\x32\x15.shardmesh.v1.WelcomeH\x00\x12*\n\x08question\x18\x04 \x01(\x0b\x32\x16.shardmesh.v1.QuestionH\x00\x12(\n\x07restart\x18\x05 \x01(\x0b\x32\x15.shardmesh.v1.RestartH\x00\x12,\n\tdiagnosis\x18\x06 \x01(\x0b\x32\x17.shardmesh.v1.DiagnosisH\x00\x12(\n\x07\x63heckup\x18\x07 \x01(\x0b\x32\x15.shardmesh.v1.CheckupH\x00\x42\t\n\x07messageJ\x04\x08\x01\x10\x02J\x04\x08\x02\x10\x03\"\x95\x01\n\x07Welcome\x12(\n\x05model\x18\x01 \x01(\x0b\x32\x19.shardmesh.v1.ModelSource\x12\x31\n\x06source\x18\x02 \x03(\x0b\x32!.shardmesh.v1.Welcome.SourceEntry\x1a-\n\x0bSourceEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"+\n\x07Restart\x12\x0c\n\x04seat\x18\x01 \x01(\r\x12\x12\n\ngeneration\x18\x02 \x01(\r\"\x81\x02\n\x08Question\x12\n\n\x02id\x18\x01 \x01(\x04\x12&\n\x05\x66\x61\x63ts\x18\x02 \x01(\x0b\x32\x15.shardmesh.v1.NothingH\x00\x12\x30\n\x07weights\x18\x03 \x01(\x0b\x32\x1d.shardmesh.v1.WeightsQuestionH\x00\x12,\n\x06listen\x18\x04 \x01(\x0b\x32\x1a.shardmesh.v1.ProbeTargetsH\x00\x12*\n\x04\x64ial\x18\x05 \x01(\x0b\x32\x1a.shardmesh.v1.DialQuestionH\x00\x12,\n\x05ranks\x18\x06 \x01(\x0b\x32\x1b.shardmesh.v1.RanksQuestionH\x00\x42\x07\n\x05topic\"&\n\x0fWeightsQuestion\x12\x13\n\x0bwith_hashes\x18\x01 \x01(\x08\":\n\x0cProbeTargets\x12*\n\x07targets\x18\x01 \x03(\x0b\x32\x19.shardmesh.v1.ProbeTarget\"l\n\x0c\x44ialQuestion\x12*\n\x07targets\x18\x01 \x03(\x0b\x32\x19.shardmesh.v1.ProbeTarget\x12\x17\n\x0f\x63onnect_seconds\x18\x02 \x01(\x02\x12\x17\n\x0fmeasure_seconds\x18\x03 \x01(\x02\"3\n\rRanksQuestion\x12\r\n\x05seats\x18\x01 \x03(\r\x12\x13\n\x0bwith_stacks\x18\x02 \x01(\x08\"\xe7\x01\n\x06\x41nswer\x12\n\n\x02id\x18\x01 \x01(\x04\x12&\n\x05\x66\x61\x63ts\x18\x02 \x01(\x0b\x32\x17.shardmesh.v1.HostFacts\x12*\n\x07weights\x18\x03 \x01(\x0b\x32\x19.shardmesh.v1.WeightsCopy\x12*\n\x07targets\x18\x04 \x03(\x0b\x32\x19.shardmesh.v1.ProbeTarget\x12)\n\x06probes\x18\x05 \x03(\x0b\x32\x19.shardmesh.v1.ProbeResult\x12&\n\x05ranks\x18\x06 \x03(\x0b\x32\x17.shardmesh.v1.RankState\"\xc1\x01\n\x07\x43heckup\x12&\n\x05hosts\x18\x01 \x03(\x0b\x32\x17.shardmesh.v1.HostFacts\x12)\n\x05links\x18\x02 \x03(\x0b\x32\x1a.shardmesh.v1.MeasuredLink\x12\r\n\x05ranks\x18\x03 \x01(\r\x12(\n\x05trial\x18\x04 \x01(\x0b\x32\x19.shardmesh.v1.TrialPassed\x12*\n\tdiagnoses\x18\x05 \x03(\x0b\x32\x17.shardmesh.v1.Diagnosis\"\x85\x01\n\x0cMeasuredLink\x12\x0e\n\x06source\x18\x01 \x01(\t\x12\x0e\n\x06target\x18\x02 \x01(\t\x12*\n\tinterface\x18\x03 \x01(\x0b\x32\x17.shardmesh.v1.Interface\x12)\n\x06result\x18\x04 \x01(\x0b\x32\x19.shardmesh.v1.ProbeResult\"q\n\x0bModelSource\x12\x10\n\x08location\x18\x01 \x01(\t\x12\x0e\n\x06\x63ommit\x18\x02 \x01(\t\x12\x14\n\x0cweight_files\x18\x03 \x03(\t\x12\x13\n\x0b\x63onfig_json\x18\x04 \x01(\t\x12\x15\n\rdummy_weights\x18\x05 \x01(\x08\"\xb0\x02\n\x0fJoinRankRequest\x12(\n\x05hello\x18\x01 \x01(\x0b\x32\x17.shardmesh.v1.RankHelloH\x00\x12$\n\x05phase\x18\x02 \x01(\x0b\x32\x13.shardmesh.v1.PhaseH\x00\x12(\n\x05ready\x18\x03 \x01(\x0b\x32\x17.shardmesh.v1.RankReadyH\x00\x12*\n\x06result\x18\x04 \x01(\x0b\x32\x18.shardmesh.v1.StepResultH\x00\x12*\n\x06loaded\x18\x05 \x01(\x0b\x32\x18.shardmesh.v1.RankLoadedH\x00\x12\x14\n\nrendezvous\x18\x07 \x01(\tH\x00\x12*\n\x05trial\x18\x06 \x01(\x0b\x32\x19.shardmesh.v1.TrialPassedH\x00\x42\t\n\x07message\"S\n\x0bTrialPassed\x12\x11\n\ttransport\x18\x01 \x01(\t\x12\x17\n\x0flatency_seconds\x18\x02 \x01(\x01\x12\x18\n\x10\x62ytes_per_second\x18\x03 \x01(\x01\"\x0c\n\nRankLoaded\"M\n\tRankHello\x12\x10\n\x08\x61gent_id\x18\x01 \x01(\t\x12\x0c\n\x04seat\x18\x02 \x01(\r\x12\x12\n\ngeneration\x18\x03 \x01(\r\x12\x0c\n\x04nccl\x18\x04 \x01(\t\"k\n\tRankReady\x12\x11\n\tkv_blocks\x18\x01 \x01(\r\x12\x16\n\x0ekv_block_bytes\x18\x02 \x01(\r\x12\x0f\n\x07\x62\x61\x63kend\x18\x03 \x01(\t\x12\x11\n\ttransport\x18\x04 \x01(\t\x12\x0f\n\x07threads\x18\x05 \x01(\r\"\xaa\x01\n\x10JoinRankResponse\x12.\n\nassignment\x18\x01 \x01(\x0b\x32\x18.shardmesh.v1.AssignmentH\x00\x12\"\n\x04step\x18\x02 \x01(\x0b\x32\x12.shardmesh.v1.StepH\x00\x12\x0e\n\x04load\x18\x04 \x01(\tH\x00\x12\'\n\x07warm_up\x18\x03 \x01(\x0b\x32\x14.shardmesh.v1.WarmUpH\x00\x42\t\n\x07message\"\x08\n\x06WarmUp\"\xdb\x02\n\nAssignment\x12\x10\n\x08group_id\x18\x01 \x01(\t\x12\r\n\x05\x65poch\x18\x02 \x01(\r\x12\x0c\n\x04rank\x18\x03 \x01(\r\x12\x0c\n\x04size\x18\x04 \x01(\r\x12\x12\n\nrendezvous\x18\x05 \x01(\t\x12\x13\n\x0bsingle_host\x18\x06 \x01(\x08\x12\x13\n\x0b\x63pu_sharers\x18\x07 \x01(\r\x12\x13\n\x0b\x63onfig_json\x18\x08 \x01(\t\x12,\n\x08settings\x18\t \x01(\x0b\x32\x1a.shardmesh.v1.RankSettings\x12\n\n\x02ip\x18\n \x01(\t\x12>\n\x0b\x65nvironment\x18\x0b \x03(\x0b\x32).shardmesh.v1.Assignment.EnvironmentEntry\x12\x0f\n\x07measure\x18\x0c \x01(\x08\x1a\x32\n\x10\x45nvironmentEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x96\x02\n\x0cRankSettings\x12\r\n\x05\x64type\x18\x01 \x01(\t\x12\x0f\n\x07\x62\x61\x63kend\x18\x02 \x01(\t\x12\x1b\n\x0ekv_cache_bytes\x18\x03 \x01(\x04H\x00\x88\x01\x01\x12\x1e\n\x16gpu_memory_utilization\x18\x04 \x01(\x02\x12\x15\n\rmin_kv_tokens\x18\x05 \x01(\r\x12\x15\n\rmax_kv_tokens\x18\x06 \x01(\x04\x12\x15\n\rdummy_weights\x18\x07 \x01(\x08\x12\x15\n\renforce_eager\x18\x08 \x01(\x08\x12\x13\n\x0bstep_tokens\x18\t \x01(\r\x12\x11\n\tsequences\x18\n \x01(\r\x12\x12\n\nmax_length\x18\x0b \x01(\rB\x11\n\x0f_kv_cache_bytes\"\x8d\x01\n\x04Step\x12\r\n\x05\x65poch\x18\x01 \x01(\r\x12\x0e\n\x06number\x18\x02 \x01(\x04\x12\x14\n\x0creleased_ids\x18\x03 \x03(\x04\x12+\n\nadmissions\x18\x04 \x03(\x0b\x32\x17.shardmesh.v1.Admission\x12#\n\x06\x63hunks\x18\x05 \x03(\x0b\x32\x13.shardmesh.v1.Chunk\"\xeb\x01\n\tAdmission\x12\x13\n\x0bsequence_id\x18\x01 \x01(\x04\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\x12\x15\n\rprompt_length\x18\x03 \x01(\r\x12(\n\x08sampling\x18\x04 \x01(\x0b\x32\x16.shardmesh.v1.Sampling\x12@\n\rtrace_context\x18\x05 \x03(\x0b\x32).shardmesh.v1.Admission.TraceContextEntry\x1a\x33\n\x11TraceContextEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"N\n\x05\x43hunk\x12\x13\n\x0bsequence_id\x18\x01 \x01(\x04\x12\r\n\x05start\x18\x02 \x01(\r\x12\r\n\x05\x63ount\x18\x03 \x01(\r\x12\x12\n\nnew_blocks\x18\x04 \x03(\r\"W\n\nStepResult\x12\r\n\x05\x65poch\x18\x01 \x01(\r\x12\x0e\n\x06number\x18\x02 \x01(\x04\x12*\n\x06tokens\x18\x03 \x03(\x0b\x32\x1a.shardmesh.v1.SampledToken2\xad\x01\n\nMembership\x12P\n\tJoinAgent\x12\x1e.shardmesh.v1.JoinAgentRequest\x1a\x1f.shardmesh.v1.JoinAgentResponse(\x01\x30\x01\x12M\n\x08JoinRank\x12\x1d.shardmesh.v1.JoinRankRequest\x1a\x1e.shardmesh.v1.JoinRankResponse(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'shardmesh_protos.v1.membership_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
+  _globals['_AGENTHELLO_SOURCEENTRY']._loaded_options = None
+  _globals['_AGENTHELLO_SOURCEENTRY']._serialized_options = b'8\001'
+  _globals['_WELCOME_SOURCEENTRY']._loaded_options = None
+  _globals['_WELCOME_SOURCEENTRY']._serialized_options = b'8\001'
+  _globals['_ASSIGNMENT_ENVIRONMENTENTRY']._loaded_options = None
+  _globals['_ASSIGNMENT_ENVIRONMENTENTRY']._serialized_options = b'8\001'
   _globals['_ADMISSION_TRACECONTEXTENTRY']._loaded_options = None
   _globals['_ADMISSION_TRACECONTEXTENTRY']._serialized_options = b'8\001'
-  _globals['_JOINAGENTREQUEST']._serialized_start=89
-  _globals['_JOINAGENTREQUEST']._serialized_end=244
-  _globals['_AGENTHELLO']._serialized_start=246
-  _globals['_AGENTHELLO']._serialized_end=332
-  _globals['_PHASE']._serialized_start=334
-  _globals['_PHASE']._serialized_end=391
-  _globals['_RANKEXIT']._serialized_start=393
-  _globals['_RANKEXIT']._serialized_end=448
-  _globals['_JOINAGENTRESPONSE']._serialized_start=450
-  _globals['_JOINAGENTRESPONSE']._serialized_end=547
-  _globals['_MODELSOURCE']._serialized_start=549
-  _globals['_MODELSOURCE']._serialized_end=662
-  _globals['_JOINRANKREQUEST']._serialized_start=665
-  _globals['_JOINRANKREQUEST']._serialized_end=903
-  _globals['_RANKLOADED']._serialized_start=905
-  _globals['_RANKLOADED']._serialized_end=917
-  _globals['_RANKHELLO']._serialized_start=919
-  _globals['_RANKHELLO']._serialized_end=1002
-  _globals['_RANKREADY']._serialized_start=1004
-  _globals['_RANKREADY']._serialized_end=1111
-  _globals['_JOINRANKRESPONSE']._serialized_start=1114
-  _globals['_JOINRANKRESPONSE']._serialized_end=1268
-  _globals['_WARMUP']._serialized_start=1270
-  _globals['_WARMUP']._serialized_end=1278
-  _globals['_ASSIGNMENT']._serialized_start=1281
-  _globals['_ASSIGNMENT']._serialized_end=1483
-  _globals['_RANKSETTINGS']._serialized_start=1486
-  _globals['_RANKSETTINGS']._serialized_end=1764
-  _globals['_STEP']._serialized_start=1767
-  _globals['_STEP']._serialized_end=1908
-  _globals['_ADMISSION']._serialized_start=1911
-  _globals['_ADMISSION']._serialized_end=2146
-  _globals['_ADMISSION_TRACECONTEXTENTRY']._serialized_start=2095
-  _globals['_ADMISSION_TRACECONTEXTENTRY']._serialized_end=2146
-  _globals['_CHUNK']._serialized_start=2148
-  _globals['_CHUNK']._serialized_end=2226
-  _globals['_STEPRESULT']._serialized_start=2228
-  _globals['_STEPRESULT']._serialized_end=2315
-  _globals['_MEMBERSHIP']._serialized_start=2318
-  _globals['_MEMBERSHIP']._serialized_end=2491
+  _globals['_JOINAGENTREQUEST']._serialized_start=156
+  _globals['_JOINAGENTREQUEST']._serialized_end=439
+  _globals['_NOTHING']._serialized_start=441
+  _globals['_NOTHING']._serialized_end=450
+  _globals['_AGENTHELLO']._serialized_start=453
+  _globals['_AGENTHELLO']._serialized_end=753
+  _globals['_AGENTHELLO_SOURCEENTRY']._serialized_start=708
+  _globals['_AGENTHELLO_SOURCEENTRY']._serialized_end=753
+  _globals['_PHASE']._serialized_start=755
+  _globals['_PHASE']._serialized_end=837
+  _globals['_RANKSTATE']._serialized_start=840
+  _globals['_RANKSTATE']._serialized_end=1094
+  _globals['_JOINAGENTRESPONSE']._serialized_start=1097
+  _globals['_JOINAGENTRESPONSE']._serialized_end=1355
+  _globals['_WELCOME']._serialized_start=1358
+  _globals['_WELCOME']._serialized_end=1507
+  _globals['_WELCOME_SOURCEENTRY']._serialized_start=708
+  _globals['_WELCOME_SOURCEENTRY']._serialized_end=753
+  _globals['_RESTART']._serialized_start=1509
+  _globals['_RESTART']._serialized_end=1552
+  _globals['_QUESTION']._serialized_start=1555
+  _globals['_QUESTION']._serialized_end=1812
+  _globals['_WEIGHTSQUESTION']._serialized_start=1814
+  _globals['_WEIGHTSQUESTION']._serialized_end=1852
+  _globals['_PROBETARGETS']._serialized_start=1854
+  _globals['_PROBETARGETS']._serialized_end=1912
+  _globals['_DIALQUESTION']._serialized_start=1914
+  _globals['_DIALQUESTION']._serialized_end=2022
+  _globals['_RANKSQUESTION']._serialized_start=2024
+  _globals['_RANKSQUESTION']._serialized_end=2075
+  _globals['_ANSWER']._serialized_start=2078
+  _globals['_ANSWER']._serialized_end=2309
+  _globals['_CHECKUP']._serialized_start=2312
+  _globals['_CHECKUP']._serialized_end=2505
+  _globals['_MEASUREDLINK']._serialized_start=2508
+  _globals['_MEASUREDLINK']._serialized_end=2641
+  _globals['_MODELSOURCE']._serialized_start=2643
+  _globals['_MODELSOURCE']._serialized_end=2756
+  _globals['_JOINRANKREQUEST']._serialized_start=2759
+  _globals['_JOINRANKREQUEST']._serialized_end=3063
+  _globals['_TRIALPASSED']._serialized_start=3065
+  _globals['_TRIALPASSED']._serialized_end=3148
+  _globals['_RANKLOADED']._serialized_start=3150
+  _globals['_RANKLOADED']._serialized_end=3162
+  _globals['_RANKHELLO']._serialized_start=3164
+  _globals['_RANKHELLO']._serialized_end=3241
+  _globals['_RANKREADY']._serialized_start=3243
+  _globals['_RANKREADY']._serialized_end=3350
+  _globals['_JOINRANKRESPONSE']._serialized_start=3353
+  _globals['_JOINRANKRESPONSE']._serialized_end=3523
+  _globals['_WARMUP']._serialized_start=3525
+  _globals['_WARMUP']._serialized_end=3533
+  _globals['_ASSIGNMENT']._serialized_start=3536
+  _globals['_ASSIGNMENT']._serialized_end=3883
+  _globals['_ASSIGNMENT_ENVIRONMENTENTRY']._serialized_start=3833
+  _globals['_ASSIGNMENT_ENVIRONMENTENTRY']._serialized_end=3883
+  _globals['_RANKSETTINGS']._serialized_start=3886
+  _globals['_RANKSETTINGS']._serialized_end=4164
+  _globals['_STEP']._serialized_start=4167
+  _globals['_STEP']._serialized_end=4308
+  _globals['_ADMISSION']._serialized_start=4311
+  _globals['_ADMISSION']._serialized_end=4546
+  _globals['_ADMISSION_TRACECONTEXTENTRY']._serialized_start=4495
+  _globals['_ADMISSION_TRACECONTEXTENTRY']._serialized_end=4546
+  _globals['_CHUNK']._serialized_start=4548
+  _globals['_CHUNK']._serialized_end=4626
+  _globals['_STEPRESULT']._serialized_start=4628
+  _globals['_STEPRESULT']._serialized_end=4715
+  _globals['_MEMBERSHIP']._serialized_start=4718
+  _globals['_MEMBERSHIP']._serialized_end=4891
 # @@protoc_insertion_point(module_scope)

@@ -7,6 +7,8 @@ from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
+from shardmesh_protos.v1 import hosts_pb2 as _hosts_pb2
+from shardmesh_protos.v1 import status_pb2 as _status_pb2
 from shardmesh_protos.v1 import tokens_pb2 as _tokens_pb2
 import builtins as _builtins
 import sys
@@ -27,47 +29,108 @@ class JoinAgentRequest(_message.Message):
 
     HELLO_FIELD_NUMBER: _builtins.int
     PHASE_FIELD_NUMBER: _builtins.int
-    RANK_EXIT_FIELD_NUMBER: _builtins.int
+    RANK_FIELD_NUMBER: _builtins.int
+    ANSWER_FIELD_NUMBER: _builtins.int
+    HEARTBEAT_FIELD_NUMBER: _builtins.int
+    GOODBYE_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def hello(self) -> Global___AgentHello:
         """The first message."""
 
     @_builtins.property
     def phase(self) -> Global___Phase:
-        """What the agent is doing until its ranks join."""
+        """What it is doing with the weights."""
 
     @_builtins.property
-    def rank_exit(self) -> Global___RankExit:
-        """One of its ranks has ended unasked."""
+    def rank(self) -> Global___RankState:
+        """A rank has started, has ended unasked, or is past its deadline."""
+
+    @_builtins.property
+    def answer(self) -> Global___Answer:
+        """The answer to a question."""
+
+    @_builtins.property
+    def heartbeat(self) -> Global___Nothing:
+        """Sent every few seconds, so that a frozen worker can be told from a killed one."""
+
+    @_builtins.property
+    def goodbye(self) -> Global___Nothing:
+        """It was told to stop."""
 
     def __init__(
         self,
         *,
         hello: Global___AgentHello | None = ...,
         phase: Global___Phase | None = ...,
-        rank_exit: Global___RankExit | None = ...,
+        rank: Global___RankState | None = ...,
+        answer: Global___Answer | None = ...,
+        heartbeat: Global___Nothing | None = ...,
+        goodbye: Global___Nothing | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["hello", b"hello", "message", b"message", "phase", b"phase", "rank_exit", b"rank_exit"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["answer", b"answer", "goodbye", b"goodbye", "heartbeat", b"heartbeat", "hello", b"hello", "message", b"message", "phase", b"phase", "rank", b"rank"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["hello", b"hello", "message", b"message", "phase", b"phase", "rank_exit", b"rank_exit"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer", b"answer", "goodbye", b"goodbye", "heartbeat", b"heartbeat", "hello", b"hello", "message", b"message", "phase", b"phase", "rank", b"rank"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_message: _TypeAlias = _typing.Literal["hello", "phase", "rank_exit"]  # noqa: Y015
+    _WhichOneofReturnType_message: _TypeAlias = _typing.Literal["hello", "phase", "rank", "answer", "heartbeat", "goodbye"]  # noqa: Y015
     _WhichOneofArgType_message: _TypeAlias = _typing.Literal["message", b"message"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_message) -> _WhichOneofReturnType_message | None: ...
 
 Global___JoinAgentRequest: _TypeAlias = JoinAgentRequest  # noqa: Y015
 
 @_typing.final
-class AgentHello(_message.Message):
-    """Introduces an agent."""
+class Nothing(_message.Message):
+    """Says all by being there."""
 
     DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Nothing: _TypeAlias = Nothing  # noqa: Y015
+
+@_typing.final
+class AgentHello(_message.Message):
+    """Introduces an agent. The first four fields must stay, so that another release can be named."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class SourceEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
 
     AGENT_ID_FIELD_NUMBER: _builtins.int
     HOST_FIELD_NUMBER: _builtins.int
     PID_FIELD_NUMBER: _builtins.int
     RANKS_FIELD_NUMBER: _builtins.int
     CPUS_FIELD_NUMBER: _builtins.int
+    CPU_DOMAIN_FIELD_NUMBER: _builtins.int
+    DEVICES_FIELD_NUMBER: _builtins.int
+    FACTS_FIELD_NUMBER: _builtins.int
+    SOURCE_FIELD_NUMBER: _builtins.int
+    DIALLED_FIELD_NUMBER: _builtins.int
+    IS_DOCTOR_FIELD_NUMBER: _builtins.int
     agent_id: _builtins.str
     """Random, and repeated by the agent's ranks."""
     host: _builtins.str
@@ -76,9 +139,27 @@ class AgentHello(_message.Message):
     """The agent's process."""
     ranks: _builtins.int
     """How many ranks it keeps running."""
+    cpu_domain: _builtins.str
+    """Equal for agents whose numbers name the same processors."""
+    dialled: _builtins.str
+    """The scheduler's address, as the agent was given it."""
+    is_doctor: _builtins.bool
+    """It belongs to `shardmesh doctor`."""
     @_builtins.property
     def cpus(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The processors that its ranks may run on."""
+
+    @_builtins.property
+    def devices(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The device of each of its seats, such as "cpu" or "cuda:1". A seat holds one rank at a time."""
+
+    @_builtins.property
+    def facts(self) -> _hosts_pb2.HostFacts:
+        """Its host."""
+
+    @_builtins.property
+    def source(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """The digest of each source file, as it was when the agent started."""
 
     def __init__(
         self,
@@ -88,10 +169,16 @@ class AgentHello(_message.Message):
         pid: _builtins.int = ...,
         ranks: _builtins.int = ...,
         cpus: _abc.Iterable[_builtins.int] | None = ...,
+        cpu_domain: _builtins.str = ...,
+        devices: _abc.Iterable[_builtins.str] | None = ...,
+        facts: _hosts_pb2.HostFacts | None = ...,
+        source: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        dialled: _builtins.str = ...,
+        is_doctor: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["facts", b"facts"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent_id", b"agent_id", "cpus", b"cpus", "host", b"host", "pid", b"pid", "ranks", b"ranks"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent_id", b"agent_id", "cpu_domain", b"cpu_domain", "cpus", b"cpus", "devices", b"devices", "dialled", b"dialled", "facts", b"facts", "host", b"host", "is_doctor", b"is_doctor", "pid", b"pid", "ranks", b"ranks", "source", b"source"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -105,19 +192,23 @@ class Phase(_message.Message):
 
     NAME_FIELD_NUMBER: _builtins.int
     PROGRESS_FIELD_NUMBER: _builtins.int
+    STALLED_SECONDS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """For example "downloading" or "loading"."""
     progress: _builtins.float
     """The share that is done, from 0 to 1, where it is known."""
+    stalled_seconds: _builtins.int
+    """From an agent: if it is past its deadline, the seconds that this is."""
     def __init__(
         self,
         *,
         name: _builtins.str = ...,
         progress: _builtins.float | None = ...,
+        stalled_seconds: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_progress", b"_progress", "progress", b"progress"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_progress", b"_progress", "name", b"name", "progress", b"progress"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_progress", b"_progress", "name", b"name", "progress", b"progress", "stalled_seconds", b"stalled_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__progress: _TypeAlias = _typing.Literal["progress"]  # noqa: Y015
     _WhichOneofArgType__progress: _TypeAlias = _typing.Literal["_progress", b"_progress"]  # noqa: Y015
@@ -126,34 +217,72 @@ class Phase(_message.Message):
 Global___Phase: _TypeAlias = Phase  # noqa: Y015
 
 @_typing.final
-class RankExit(_message.Message):
-    """The end of a rank's process."""
+class RankState(_message.Message):
+    """A rank's process, as its agent sees it."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    SEAT_FIELD_NUMBER: _builtins.int
+    GENERATION_FIELD_NUMBER: _builtins.int
     PID_FIELD_NUMBER: _builtins.int
-    CAUSE_FIELD_NUMBER: _builtins.int
-    STALLED_FIELD_NUMBER: _builtins.int
+    ENDING_FIELD_NUMBER: _builtins.int
+    ERROR_FIELD_NUMBER: _builtins.int
+    IS_MISTAKE_FIELD_NUMBER: _builtins.int
+    ACTIVITY_FIELD_NUMBER: _builtins.int
+    QUIET_SECONDS_FIELD_NUMBER: _builtins.int
+    LIMIT_SECONDS_FIELD_NUMBER: _builtins.int
+    IS_STOPPED_FIELD_NUMBER: _builtins.int
+    STACK_FIELD_NUMBER: _builtins.int
+    LIBRARY_LOG_FIELD_NUMBER: _builtins.int
+    seat: _builtins.int
+    """The index of its seat."""
+    generation: _builtins.int
+    """Counts the seat's processes."""
     pid: _builtins.int
     """The process."""
-    cause: _builtins.str
-    """What happened, to follow the rank's name in a sentence."""
-    stalled: _builtins.bool
-    """The agent ended it for making no progress."""
+    ending: _builtins.str
+    """How it ended, to follow its name in a sentence. Empty while it runs."""
+    is_mistake: _builtins.bool
+    """Only the operator can mend that error."""
+    activity: _builtins.str
+    """What it last did, such as "idle", "connecting" or "waiting for peers"."""
+    quiet_seconds: _builtins.float
+    """The time since its last progress."""
+    limit_seconds: _builtins.float
+    """How long that may be. 0 while it is idle."""
+    is_stopped: _builtins.bool
+    """A signal or a debugger has stopped it."""
+    stack: _builtins.str
+    """Its main thread's innermost frames, if they were asked for."""
+    library_log: _builtins.str
+    """NCCL's last warnings."""
+    @_builtins.property
+    def error(self) -> _status_pb2.Diagnosis:
+        """The error that it raised. Code and fix are set if it knew them."""
+
     def __init__(
         self,
         *,
+        seat: _builtins.int = ...,
+        generation: _builtins.int = ...,
         pid: _builtins.int = ...,
-        cause: _builtins.str = ...,
-        stalled: _builtins.bool = ...,
+        ending: _builtins.str = ...,
+        error: _status_pb2.Diagnosis | None = ...,
+        is_mistake: _builtins.bool = ...,
+        activity: _builtins.str = ...,
+        quiet_seconds: _builtins.float = ...,
+        limit_seconds: _builtins.float = ...,
+        is_stopped: _builtins.bool = ...,
+        stack: _builtins.str = ...,
+        library_log: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["error", b"error"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cause", b"cause", "pid", b"pid", "stalled", b"stalled"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["activity", b"activity", "ending", b"ending", "error", b"error", "generation", b"generation", "is_mistake", b"is_mistake", "is_stopped", b"is_stopped", "library_log", b"library_log", "limit_seconds", b"limit_seconds", "pid", b"pid", "quiet_seconds", b"quiet_seconds", "seat", b"seat", "stack", b"stack"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___RankExit: _TypeAlias = RankExit  # noqa: Y015
+Global___RankState: _TypeAlias = RankState  # noqa: Y015
 
 @_typing.final
 class JoinAgentResponse(_message.Message):
@@ -161,29 +290,421 @@ class JoinAgentResponse(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    WELCOME_FIELD_NUMBER: _builtins.int
+    QUESTION_FIELD_NUMBER: _builtins.int
+    RESTART_FIELD_NUMBER: _builtins.int
+    DIAGNOSIS_FIELD_NUMBER: _builtins.int
+    CHECKUP_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def welcome(self) -> Global___Welcome:
+        """The first message."""
+
+    @_builtins.property
+    def question(self) -> Global___Question:
+        """To be answered once."""
+
+    @_builtins.property
+    def restart(self) -> Global___Restart:
+        """Kill a seat's rank, and start another."""
+
+    @_builtins.property
+    def diagnosis(self) -> _status_pb2.Diagnosis:
+        """For its log."""
+
+    @_builtins.property
+    def checkup(self) -> Global___Checkup:
+        """The last message of `shardmesh doctor`."""
+
+    def __init__(
+        self,
+        *,
+        welcome: Global___Welcome | None = ...,
+        question: Global___Question | None = ...,
+        restart: Global___Restart | None = ...,
+        diagnosis: _status_pb2.Diagnosis | None = ...,
+        checkup: Global___Checkup | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["checkup", b"checkup", "diagnosis", b"diagnosis", "message", b"message", "question", b"question", "restart", b"restart", "welcome", b"welcome"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkup", b"checkup", "diagnosis", b"diagnosis", "message", b"message", "question", b"question", "restart", b"restart", "welcome", b"welcome"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_message: _TypeAlias = _typing.Literal["welcome", "question", "restart", "diagnosis", "checkup"]  # noqa: Y015
+    _WhichOneofArgType_message: _TypeAlias = _typing.Literal["message", b"message"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_message) -> _WhichOneofReturnType_message | None: ...
+
+Global___JoinAgentResponse: _TypeAlias = JoinAgentResponse  # noqa: Y015
+
+@_typing.final
+class Welcome(_message.Message):
+    """Admits an agent."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class SourceEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     MODEL_FIELD_NUMBER: _builtins.int
-    REPLACE_PID_FIELD_NUMBER: _builtins.int
-    replace_pid: _builtins.int
-    """This process's group has ended: kill it and start a new rank."""
+    SOURCE_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def model(self) -> Global___ModelSource:
-        """The first message."""
+        """Not set by `shardmesh doctor`."""
+
+    @_builtins.property
+    def source(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """As in AgentHello, for the scheduler."""
 
     def __init__(
         self,
         *,
         model: Global___ModelSource | None = ...,
-        replace_pid: _builtins.int = ...,
+        source: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["message", b"message", "model", b"model", "replace_pid", b"replace_pid"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["model", b"model"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["message", b"message", "model", b"model", "replace_pid", b"replace_pid"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "source", b"source"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_message: _TypeAlias = _typing.Literal["model", "replace_pid"]  # noqa: Y015
-    _WhichOneofArgType_message: _TypeAlias = _typing.Literal["message", b"message"]  # noqa: Y015
-    def WhichOneof(self, oneof_group: _WhichOneofArgType_message) -> _WhichOneofReturnType_message | None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___JoinAgentResponse: _TypeAlias = JoinAgentResponse  # noqa: Y015
+Global___Welcome: _TypeAlias = Welcome  # noqa: Y015
+
+@_typing.final
+class Restart(_message.Message):
+    """Replaces a rank."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SEAT_FIELD_NUMBER: _builtins.int
+    GENERATION_FIELD_NUMBER: _builtins.int
+    seat: _builtins.int
+    """The index of the seat."""
+    generation: _builtins.int
+    """The new process's number."""
+    def __init__(
+        self,
+        *,
+        seat: _builtins.int = ...,
+        generation: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["generation", b"generation", "seat", b"seat"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Restart: _TypeAlias = Restart  # noqa: Y015
+
+@_typing.final
+class Question(_message.Message):
+    """Something that the scheduler needs to know."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    FACTS_FIELD_NUMBER: _builtins.int
+    WEIGHTS_FIELD_NUMBER: _builtins.int
+    LISTEN_FIELD_NUMBER: _builtins.int
+    DIAL_FIELD_NUMBER: _builtins.int
+    RANKS_FIELD_NUMBER: _builtins.int
+    id: _builtins.int
+    """Repeated in the answer."""
+    @_builtins.property
+    def facts(self) -> Global___Nothing:
+        """The host's facts as they are now."""
+
+    @_builtins.property
+    def weights(self) -> Global___WeightsQuestion:
+        """Its copy of the weights, once it has one."""
+
+    @_builtins.property
+    def listen(self) -> Global___ProbeTargets:
+        """Open a port on each of these addresses for a while. Only `ip` is set."""
+
+    @_builtins.property
+    def dial(self) -> Global___DialQuestion:
+        """Probe these ports of its peers."""
+
+    @_builtins.property
+    def ranks(self) -> Global___RanksQuestion:
+        """The state of some ranks."""
+
+    def __init__(
+        self,
+        *,
+        id: _builtins.int = ...,
+        facts: Global___Nothing | None = ...,
+        weights: Global___WeightsQuestion | None = ...,
+        listen: Global___ProbeTargets | None = ...,
+        dial: Global___DialQuestion | None = ...,
+        ranks: Global___RanksQuestion | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["dial", b"dial", "facts", b"facts", "listen", b"listen", "ranks", b"ranks", "topic", b"topic", "weights", b"weights"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dial", b"dial", "facts", b"facts", "id", b"id", "listen", b"listen", "ranks", b"ranks", "topic", b"topic", "weights", b"weights"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_topic: _TypeAlias = _typing.Literal["facts", "weights", "listen", "dial", "ranks"]  # noqa: Y015
+    _WhichOneofArgType_topic: _TypeAlias = _typing.Literal["topic", b"topic"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_topic) -> _WhichOneofReturnType_topic | None: ...
+
+Global___Question: _TypeAlias = Question  # noqa: Y015
+
+@_typing.final
+class WeightsQuestion(_message.Message):
+    """Asks about the weights."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    WITH_HASHES_FIELD_NUMBER: _builtins.int
+    with_hashes: _builtins.bool
+    """Read every byte, unless the hashes are cached."""
+    def __init__(
+        self,
+        *,
+        with_hashes: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["with_hashes", b"with_hashes"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___WeightsQuestion: _TypeAlias = WeightsQuestion  # noqa: Y015
+
+@_typing.final
+class ProbeTargets(_message.Message):
+    """A list of ports."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TARGETS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def targets(self) -> _containers.RepeatedCompositeFieldContainer[_hosts_pb2.ProbeTarget]:
+        """The ports."""
+
+    def __init__(
+        self,
+        *,
+        targets: _abc.Iterable[_hosts_pb2.ProbeTarget] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["targets", b"targets"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ProbeTargets: _TypeAlias = ProbeTargets  # noqa: Y015
+
+@_typing.final
+class DialQuestion(_message.Message):
+    """Asks for probes, all at once."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TARGETS_FIELD_NUMBER: _builtins.int
+    CONNECT_SECONDS_FIELD_NUMBER: _builtins.int
+    MEASURE_SECONDS_FIELD_NUMBER: _builtins.int
+    connect_seconds: _builtins.float
+    """How long a connection may take to open."""
+    measure_seconds: _builtins.float
+    """How long to measure the bandwidth for."""
+    @_builtins.property
+    def targets(self) -> _containers.RepeatedCompositeFieldContainer[_hosts_pb2.ProbeTarget]:
+        """Where to."""
+
+    def __init__(
+        self,
+        *,
+        targets: _abc.Iterable[_hosts_pb2.ProbeTarget] | None = ...,
+        connect_seconds: _builtins.float = ...,
+        measure_seconds: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["connect_seconds", b"connect_seconds", "measure_seconds", b"measure_seconds", "targets", b"targets"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DialQuestion: _TypeAlias = DialQuestion  # noqa: Y015
+
+@_typing.final
+class RanksQuestion(_message.Message):
+    """Asks about ranks."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SEATS_FIELD_NUMBER: _builtins.int
+    WITH_STACKS_FIELD_NUMBER: _builtins.int
+    with_stacks: _builtins.bool
+    """Interrupt them for their stacks."""
+    @_builtins.property
+    def seats(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Their seats."""
+
+    def __init__(
+        self,
+        *,
+        seats: _abc.Iterable[_builtins.int] | None = ...,
+        with_stacks: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["seats", b"seats", "with_stacks", b"with_stacks"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RanksQuestion: _TypeAlias = RanksQuestion  # noqa: Y015
+
+@_typing.final
+class Answer(_message.Message):
+    """Has the field that its question asked for."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    FACTS_FIELD_NUMBER: _builtins.int
+    WEIGHTS_FIELD_NUMBER: _builtins.int
+    TARGETS_FIELD_NUMBER: _builtins.int
+    PROBES_FIELD_NUMBER: _builtins.int
+    RANKS_FIELD_NUMBER: _builtins.int
+    id: _builtins.int
+    """As in the question."""
+    @_builtins.property
+    def facts(self) -> _hosts_pb2.HostFacts:
+        """For `facts`."""
+
+    @_builtins.property
+    def weights(self) -> _hosts_pb2.WeightsCopy:
+        """For `weights`."""
+
+    @_builtins.property
+    def targets(self) -> _containers.RepeatedCompositeFieldContainer[_hosts_pb2.ProbeTarget]:
+        """For `listen`: the addresses on which a port could be opened."""
+
+    @_builtins.property
+    def probes(self) -> _containers.RepeatedCompositeFieldContainer[_hosts_pb2.ProbeResult]:
+        """For `dial`, in its order."""
+
+    @_builtins.property
+    def ranks(self) -> _containers.RepeatedCompositeFieldContainer[Global___RankState]:
+        """For `ranks`, in its order."""
+
+    def __init__(
+        self,
+        *,
+        id: _builtins.int = ...,
+        facts: _hosts_pb2.HostFacts | None = ...,
+        weights: _hosts_pb2.WeightsCopy | None = ...,
+        targets: _abc.Iterable[_hosts_pb2.ProbeTarget] | None = ...,
+        probes: _abc.Iterable[_hosts_pb2.ProbeResult] | None = ...,
+        ranks: _abc.Iterable[Global___RankState] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["facts", b"facts", "weights", b"weights"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["facts", b"facts", "id", b"id", "probes", b"probes", "ranks", b"ranks", "targets", b"targets", "weights", b"weights"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Answer: _TypeAlias = Answer  # noqa: Y015
+
+@_typing.final
+class Checkup(_message.Message):
+    """What `shardmesh doctor` found."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    HOSTS_FIELD_NUMBER: _builtins.int
+    LINKS_FIELD_NUMBER: _builtins.int
+    RANKS_FIELD_NUMBER: _builtins.int
+    TRIAL_FIELD_NUMBER: _builtins.int
+    DIAGNOSES_FIELD_NUMBER: _builtins.int
+    ranks: _builtins.int
+    """The ranks that took part."""
+    @_builtins.property
+    def hosts(self) -> _containers.RepeatedCompositeFieldContainer[_hosts_pb2.HostFacts]:
+        """One for each agent."""
+
+    @_builtins.property
+    def links(self) -> _containers.RepeatedCompositeFieldContainer[Global___MeasuredLink]:
+        """Each direction between two hosts."""
+
+    @_builtins.property
+    def trial(self) -> Global___TrialPassed:
+        """Rank 0's, if the trial passed."""
+
+    @_builtins.property
+    def diagnoses(self) -> _containers.RepeatedCompositeFieldContainer[_status_pb2.Diagnosis]:
+        """Faults, also those that a setting works around."""
+
+    def __init__(
+        self,
+        *,
+        hosts: _abc.Iterable[_hosts_pb2.HostFacts] | None = ...,
+        links: _abc.Iterable[Global___MeasuredLink] | None = ...,
+        ranks: _builtins.int = ...,
+        trial: Global___TrialPassed | None = ...,
+        diagnoses: _abc.Iterable[_status_pb2.Diagnosis] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["trial", b"trial"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["diagnoses", b"diagnoses", "hosts", b"hosts", "links", b"links", "ranks", b"ranks", "trial", b"trial"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Checkup: _TypeAlias = Checkup  # noqa: Y015
+
+@_typing.final
+class MeasuredLink(_message.Message):
+    """The way from one host to another."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SOURCE_FIELD_NUMBER: _builtins.int
+    TARGET_FIELD_NUMBER: _builtins.int
+    INTERFACE_FIELD_NUMBER: _builtins.int
+    RESULT_FIELD_NUMBER: _builtins.int
+    source: _builtins.str
+    """The dialling host."""
+    target: _builtins.str
+    """The listening host."""
+    @_builtins.property
+    def interface(self) -> _hosts_pb2.Interface:
+        """The address that was chosen for it."""
+
+    @_builtins.property
+    def result(self) -> _hosts_pb2.ProbeResult:
+        """What was measured."""
+
+    def __init__(
+        self,
+        *,
+        source: _builtins.str = ...,
+        target: _builtins.str = ...,
+        interface: _hosts_pb2.Interface | None = ...,
+        result: _hosts_pb2.ProbeResult | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["interface", b"interface", "result", b"result"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["interface", b"interface", "result", b"result", "source", b"source", "target", b"target"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___MeasuredLink: _TypeAlias = MeasuredLink  # noqa: Y015
 
 @_typing.final
 class ModelSource(_message.Message):
@@ -236,6 +757,10 @@ class JoinRankRequest(_message.Message):
     READY_FIELD_NUMBER: _builtins.int
     RESULT_FIELD_NUMBER: _builtins.int
     LOADED_FIELD_NUMBER: _builtins.int
+    RENDEZVOUS_FIELD_NUMBER: _builtins.int
+    TRIAL_FIELD_NUMBER: _builtins.int
+    rendezvous: _builtins.str
+    """From rank 0: where its peers meet it, as HOST:PORT."""
     @_builtins.property
     def hello(self) -> Global___RankHello:
         """The first message."""
@@ -256,6 +781,10 @@ class JoinRankRequest(_message.Message):
     def loaded(self) -> Global___RankLoaded:
         """It has its weights, and waits for WarmUp."""
 
+    @_builtins.property
+    def trial(self) -> Global___TrialPassed:
+        """Its group's collectives work, and it waits for `load`."""
+
     def __init__(
         self,
         *,
@@ -264,16 +793,48 @@ class JoinRankRequest(_message.Message):
         ready: Global___RankReady | None = ...,
         result: Global___StepResult | None = ...,
         loaded: Global___RankLoaded | None = ...,
+        rendezvous: _builtins.str = ...,
+        trial: Global___TrialPassed | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["hello", b"hello", "loaded", b"loaded", "message", b"message", "phase", b"phase", "ready", b"ready", "result", b"result"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["hello", b"hello", "loaded", b"loaded", "message", b"message", "phase", b"phase", "ready", b"ready", "rendezvous", b"rendezvous", "result", b"result", "trial", b"trial"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["hello", b"hello", "loaded", b"loaded", "message", b"message", "phase", b"phase", "ready", b"ready", "result", b"result"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["hello", b"hello", "loaded", b"loaded", "message", b"message", "phase", b"phase", "ready", b"ready", "rendezvous", b"rendezvous", "result", b"result", "trial", b"trial"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_message: _TypeAlias = _typing.Literal["hello", "phase", "ready", "result", "loaded"]  # noqa: Y015
+    _WhichOneofReturnType_message: _TypeAlias = _typing.Literal["hello", "phase", "ready", "result", "loaded", "rendezvous", "trial"]  # noqa: Y015
     _WhichOneofArgType_message: _TypeAlias = _typing.Literal["message", b"message"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_message) -> _WhichOneofReturnType_message | None: ...
 
 Global___JoinRankRequest: _TypeAlias = JoinRankRequest  # noqa: Y015
+
+@_typing.final
+class TrialPassed(_message.Message):
+    """Ends a rank's trial. The figures are set if the assignment asked for them."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TRANSPORT_FIELD_NUMBER: _builtins.int
+    LATENCY_SECONDS_FIELD_NUMBER: _builtins.int
+    BYTES_PER_SECOND_FIELD_NUMBER: _builtins.int
+    transport: _builtins.str
+    """As in RankReady."""
+    latency_seconds: _builtins.float
+    """The time of a small all-reduce."""
+    bytes_per_second: _builtins.float
+    """The size of a large one, divided by its time."""
+    def __init__(
+        self,
+        *,
+        transport: _builtins.str = ...,
+        latency_seconds: _builtins.float = ...,
+        bytes_per_second: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bytes_per_second", b"bytes_per_second", "latency_seconds", b"latency_seconds", "transport", b"transport"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TrialPassed: _TypeAlias = TrialPassed  # noqa: Y015
 
 @_typing.final
 class RankLoaded(_message.Message):
@@ -299,28 +860,28 @@ class RankHello(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     AGENT_ID_FIELD_NUMBER: _builtins.int
-    PID_FIELD_NUMBER: _builtins.int
-    DEVICE_TYPE_FIELD_NUMBER: _builtins.int
-    RENDEZVOUS_FIELD_NUMBER: _builtins.int
+    SEAT_FIELD_NUMBER: _builtins.int
+    GENERATION_FIELD_NUMBER: _builtins.int
+    NCCL_FIELD_NUMBER: _builtins.int
     agent_id: _builtins.str
     """The agent that started it."""
-    pid: _builtins.int
-    """Its process."""
-    device_type: _builtins.str
-    """"cpu" or "cuda". A group has one kind."""
-    rendezvous: _builtins.str
-    """Where its peers meet if it becomes rank 0, as HOST:PORT."""
+    seat: _builtins.int
+    """As in RankState."""
+    generation: _builtins.int
+    """As in RankState."""
+    nccl: _builtins.str
+    """The version of the NCCL that it has loaded, if it is to run on a GPU."""
     def __init__(
         self,
         *,
         agent_id: _builtins.str = ...,
-        pid: _builtins.int = ...,
-        device_type: _builtins.str = ...,
-        rendezvous: _builtins.str = ...,
+        seat: _builtins.int = ...,
+        generation: _builtins.int = ...,
+        nccl: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent_id", b"agent_id", "device_type", b"device_type", "pid", b"pid", "rendezvous", b"rendezvous"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent_id", b"agent_id", "generation", b"generation", "nccl", b"nccl", "seat", b"seat"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -372,10 +933,13 @@ class JoinRankResponse(_message.Message):
 
     ASSIGNMENT_FIELD_NUMBER: _builtins.int
     STEP_FIELD_NUMBER: _builtins.int
+    LOAD_FIELD_NUMBER: _builtins.int
     WARM_UP_FIELD_NUMBER: _builtins.int
+    load: _builtins.str
+    """The second message: the folder of the weights, which have been compared."""
     @_builtins.property
     def assignment(self) -> Global___Assignment:
-        """The first message, sent once there are enough ranks for a group."""
+        """The first message, sent once the group's hosts have passed their checks."""
 
     @_builtins.property
     def step(self) -> Global___Step:
@@ -383,20 +947,21 @@ class JoinRankResponse(_message.Message):
 
     @_builtins.property
     def warm_up(self) -> Global___WarmUp:
-        """The second message."""
+        """The third message."""
 
     def __init__(
         self,
         *,
         assignment: Global___Assignment | None = ...,
         step: Global___Step | None = ...,
+        load: _builtins.str = ...,
         warm_up: Global___WarmUp | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["assignment", b"assignment", "message", b"message", "step", b"step", "warm_up", b"warm_up"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["assignment", b"assignment", "load", b"load", "message", b"message", "step", b"step", "warm_up", b"warm_up"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["assignment", b"assignment", "message", b"message", "step", b"step", "warm_up", b"warm_up"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["assignment", b"assignment", "load", b"load", "message", b"message", "step", b"step", "warm_up", b"warm_up"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_message: _TypeAlias = _typing.Literal["assignment", "step", "warm_up"]  # noqa: Y015
+    _WhichOneofReturnType_message: _TypeAlias = _typing.Literal["assignment", "step", "load", "warm_up"]  # noqa: Y015
     _WhichOneofArgType_message: _TypeAlias = _typing.Literal["message", b"message"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_message) -> _WhichOneofReturnType_message | None: ...
 
@@ -425,6 +990,26 @@ class Assignment(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class EnvironmentEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     GROUP_ID_FIELD_NUMBER: _builtins.int
     EPOCH_FIELD_NUMBER: _builtins.int
     RANK_FIELD_NUMBER: _builtins.int
@@ -434,6 +1019,9 @@ class Assignment(_message.Message):
     CPU_SHARERS_FIELD_NUMBER: _builtins.int
     CONFIG_JSON_FIELD_NUMBER: _builtins.int
     SETTINGS_FIELD_NUMBER: _builtins.int
+    IP_FIELD_NUMBER: _builtins.int
+    ENVIRONMENT_FIELD_NUMBER: _builtins.int
+    MEASURE_FIELD_NUMBER: _builtins.int
     group_id: _builtins.str
     """The group's name."""
     epoch: _builtins.int
@@ -443,16 +1031,24 @@ class Assignment(_message.Message):
     size: _builtins.int
     """The ranks in the group."""
     rendezvous: _builtins.str
-    """Rank 0's rendezvous address."""
+    """Where to meet rank 0. Empty for rank 0, which chooses the port."""
     single_host: _builtins.bool
     """All ranks of the group are on one host."""
     cpu_sharers: _builtins.int
     """Ranks of any group that share processors with this one, itself included."""
     config_json: _builtins.str
     """The text of config.json."""
+    ip: _builtins.str
+    """The address at which its peers reach it."""
+    measure: _builtins.bool
+    """Time the all-reduce after the trial."""
     @_builtins.property
     def settings(self) -> Global___RankSettings:
         """The operator's settings."""
+
+    @_builtins.property
+    def environment(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """Variables to set before the first call to NCCL."""
 
     def __init__(
         self,
@@ -466,10 +1062,13 @@ class Assignment(_message.Message):
         cpu_sharers: _builtins.int = ...,
         config_json: _builtins.str = ...,
         settings: Global___RankSettings | None = ...,
+        ip: _builtins.str = ...,
+        environment: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        measure: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["settings", b"settings"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["config_json", b"config_json", "cpu_sharers", b"cpu_sharers", "epoch", b"epoch", "group_id", b"group_id", "rank", b"rank", "rendezvous", b"rendezvous", "settings", b"settings", "single_host", b"single_host", "size", b"size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["config_json", b"config_json", "cpu_sharers", b"cpu_sharers", "environment", b"environment", "epoch", b"epoch", "group_id", b"group_id", "ip", b"ip", "measure", b"measure", "rank", b"rank", "rendezvous", b"rendezvous", "settings", b"settings", "single_host", b"single_host", "size", b"size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

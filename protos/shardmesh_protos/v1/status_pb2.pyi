@@ -129,7 +129,7 @@ class WorkerStatus(_message.Message):
     ranks: _builtins.int
     """How many ranks it keeps running."""
     phase: _builtins.str
-    """"downloading", "starting", or "running" once all its ranks have joined."""
+    """"downloading", "hashing", "starting", or "running" once all its ranks have joined."""
     progress: _builtins.float
     """The share of the phase that is done, where it is known."""
     def __init__(
@@ -167,6 +167,7 @@ class GroupStatus(_message.Message):
     KV_BLOCKS_USED_FIELD_NUMBER: _builtins.int
     KV_BLOCKS_CACHED_FIELD_NUMBER: _builtins.int
     PREEMPTIONS_FIELD_NUMBER: _builtins.int
+    PHASE_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """The group's name."""
     epoch: _builtins.int
@@ -185,6 +186,8 @@ class GroupStatus(_message.Message):
     """Blocks that only the prefix cache holds."""
     preemptions: _builtins.int
     """Requests that gave up their blocks to be computed again, in this epoch."""
+    phase: _builtins.str
+    """Its stage: "comparing", "probing", "starting", "trial", "loading", "warming" or "serving"."""
     @_builtins.property
     def ranks(self) -> _containers.RepeatedCompositeFieldContainer[Global___RankStatus]:
         """Its ranks, in order."""
@@ -202,10 +205,11 @@ class GroupStatus(_message.Message):
         kv_blocks_used: _builtins.int = ...,
         kv_blocks_cached: _builtins.int = ...,
         preemptions: _builtins.int = ...,
+        phase: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["epoch", b"epoch", "id", b"id", "kv_blocks", b"kv_blocks", "kv_blocks_cached", b"kv_blocks_cached", "kv_blocks_used", b"kv_blocks_used", "preemptions", b"preemptions", "ranks", b"ranks", "running", b"running", "state", b"state", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["epoch", b"epoch", "id", b"id", "kv_blocks", b"kv_blocks", "kv_blocks_cached", b"kv_blocks_cached", "kv_blocks_used", b"kv_blocks_used", "phase", b"phase", "preemptions", b"preemptions", "ranks", b"ranks", "running", b"running", "state", b"state", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -226,6 +230,8 @@ class RankStatus(_message.Message):
     TRANSPORT_FIELD_NUMBER: _builtins.int
     THREADS_FIELD_NUMBER: _builtins.int
     KV_BLOCK_BYTES_FIELD_NUMBER: _builtins.int
+    DEVICE_FIELD_NUMBER: _builtins.int
+    INTERFACE_FIELD_NUMBER: _builtins.int
     rank: _builtins.int
     """Its index."""
     host: _builtins.str
@@ -233,7 +239,7 @@ class RankStatus(_message.Message):
     pid: _builtins.int
     """The process."""
     phase: _builtins.str
-    """"connecting", "loading", "warming", "capturing" or "serving"."""
+    """Its group's stage, or within that "connecting", "downloading", "hashing" or "capturing"."""
     progress: _builtins.float
     """The share of the phase that is done, where it is known."""
     backend: _builtins.str
@@ -244,6 +250,10 @@ class RankStatus(_message.Message):
     """Its compute threads, once loaded."""
     kv_block_bytes: _builtins.int
     """The bytes that each KV block takes on this rank, once loaded."""
+    device: _builtins.str
+    """What it runs on, such as "cpu" or "cuda:1"."""
+    interface: _builtins.str
+    """The network interface that was chosen for it, once probed."""
     def __init__(
         self,
         *,
@@ -256,10 +266,12 @@ class RankStatus(_message.Message):
         transport: _builtins.str = ...,
         threads: _builtins.int = ...,
         kv_block_bytes: _builtins.int = ...,
+        device: _builtins.str = ...,
+        interface: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_progress", b"_progress", "progress", b"progress"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_progress", b"_progress", "backend", b"backend", "host", b"host", "kv_block_bytes", b"kv_block_bytes", "phase", b"phase", "pid", b"pid", "progress", b"progress", "rank", b"rank", "threads", b"threads", "transport", b"transport"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_progress", b"_progress", "backend", b"backend", "device", b"device", "host", b"host", "interface", b"interface", "kv_block_bytes", b"kv_block_bytes", "phase", b"phase", "pid", b"pid", "progress", b"progress", "rank", b"rank", "threads", b"threads", "transport", b"transport"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__progress: _TypeAlias = _typing.Literal["progress"]  # noqa: Y015
     _WhichOneofArgType__progress: _TypeAlias = _typing.Literal["_progress", b"_progress"]  # noqa: Y015

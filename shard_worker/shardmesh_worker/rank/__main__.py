@@ -1,5 +1,6 @@
 """The entry point of a rank's process. Its agent starts it; operators never do."""
 
+import faulthandler
 import json
 import logging
 import os
@@ -7,16 +8,21 @@ import signal
 import sys
 
 from shardmesh_common import lifeline
-from shardmesh_common.errors import OperatorError
+from shardmesh_common.errors import DiagnosedError, OperatorError
 from shardmesh_common.logs import configure_logging
 from shardmesh_common.tracing import exporting_traces
 from shardmesh_models.errors import ModelError
-from shardmesh_worker.progress import Progress
+from shardmesh_worker.progress import Activity, Progress
 from shardmesh_worker.rank_process import RankSpec
+from shardmesh_worker.traces import STACK_SIGNAL
 
 
 def main() -> int:
     spec, progress = RankSpec(**json.loads(sys.argv[1])), Progress(int(sys.argv[2]))
+    # faulthandler needs no GIL, so it also shows a rank that is stuck inside a library.
+    faulthandler.register(STACK_SIGNAL, int(sys.argv[3]))
+    faulthandler.enable(int(sys.argv[3]))
+    progress.advance(Activity.IMPORTING)
     configure_logging("rank")
     lifeline.follow_parent()
     try:
@@ -28,6 +34,9 @@ def main() -> int:
             live(spec, progress)
     except SystemExit:
         return 0
+    except DiagnosedError as error:
+        progress.record_error(error.message, error.code, error.fix, is_mistake=True)
+        return 1
     except (OperatorError, ModelError) as error:
         progress.record_error(str(error), is_mistake=True)
         return 1

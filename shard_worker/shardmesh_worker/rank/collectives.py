@@ -1,17 +1,15 @@
 """How the ranks of a group combine their results."""
 
-import socket
 from datetime import timedelta
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shardmesh_common.addresses import Address
 from shardmesh_protos.v1.membership_pb2 import Assignment
 from shardmesh_worker.backends.interface import Floats
-from shardmesh_worker.progress import COLLECTIVE_SECONDS, RENDEZVOUS_SECONDS, Activity, Progress
+from shardmesh_worker.progress import COLLECTIVE_SECONDS, Activity, Progress
 
 
 class Group(Protocol):
@@ -42,27 +40,22 @@ class TorchGroup:
     """gloo between CPUs, NCCL between GPUs."""
 
     def __init__(
-        self, place: Assignment, listener: socket.socket, device: torch.device, progress: Progress
+        self, place: Assignment, store: Any, device: torch.device, progress: Progress
     ) -> None:
         self.rank, self.size = place.rank, place.size
         self.transport = "gloo" if device.type == "cpu" else "nccl"
         self._progress = progress
-        store = dist.TCPStore(  # type: ignore[attr-defined]
-            *Address.parse(place.rendezvous, "The rendezvous"),
-            world_size=place.size,
-            is_master=place.rank == 0,
-            timeout=timedelta(seconds=RENDEZVOUS_SECONDS),
-            # Left to itself, the store would listen on every interface.
-            master_listen_fd=listener.detach() if place.rank == 0 else None,
-        )
-        dist.init_process_group(
-            self.transport,
-            store=store,
-            rank=place.rank,
-            world_size=place.size,
-            timeout=timedelta(seconds=COLLECTIVE_SECONDS),
-            device_id=None if device.type == "cpu" else device,
-        )
+        timeout = timedelta(seconds=COLLECTIVE_SECONDS)
+        self._gloo = _gloo_on(place, store, timeout) if device.type == "cpu" else None
+        if device.type != "cpu":
+            dist.init_process_group(
+                "nccl",
+                store=store,
+                rank=place.rank,
+                world_size=place.size,
+                timeout=timeout,
+                device_id=device,
+            )
 
     def all_reduce(self, x: Tensor | Floats) -> None:
         total = torch.as_tensor(x)
@@ -78,13 +71,25 @@ class TorchGroup:
     def all_gather(self, x: Tensor) -> Tensor:
         gathered = x.new_empty((self.size, *x.shape))
         self._progress.advance(Activity.WAITING_FOR_PEERS)
-        dist.all_gather(list(gathered), x.contiguous())
+        if self._gloo:
+            self._gloo.allgather([list(gathered)], [x.contiguous()]).wait()
+        else:
+            dist.all_gather(list(gathered), x.contiguous())
         self._progress.advance(Activity.COMPUTING)
         return gathered
 
     def close(self) -> None:
-        self._progress.advance(Activity.CONNECTING)
-        dist.destroy_process_group()
+        """End gloo's threads and connections."""
+        self._gloo = None
 
     def all_agree(self, vote: bool) -> bool:
         return bool(self.all_gather(torch.tensor([int(vote)])).all())
+
+
+def _gloo_on(place: Assignment, store: Any, timeout: timedelta) -> Any:
+    """GLOO_SOCKET_IFNAME takes an interface's first address, which need not be the probed one."""
+    gloo: Any = dist.ProcessGroupGloo
+    options = gloo._Options()
+    options._devices = [gloo.create_device(hostname=place.ip)]
+    options._timeout = timeout
+    return gloo(store, place.rank, place.size, options)

@@ -1,14 +1,18 @@
 """How many KV blocks a rank can hold, once its weights are loaded."""
 
+import contextlib
+import re
+from collections.abc import Iterator
 from typing import NamedTuple
 
-from shardmesh_common.errors import OperatorError
-from shardmesh_models.sharding import BLOCK_TOKENS, Shard, blocks_for
-from shardmesh_protos.v1.membership_pb2 import RankSettings
-from shardmesh_worker.resources import available_memory
+import torch
 
-_DEFAULT_CPU_BYTES = 4 * 2**30
-_MIB = 2**20
+from shardmesh_common.errors import DiagnosedError
+from shardmesh_common.wording import size
+from shardmesh_models.memory import default_cpu_kv_bytes, kv_bytes, kv_tokens
+from shardmesh_models.sharding import Shard
+from shardmesh_protos.v1.membership_pb2 import Assignment, RankSettings
+from shardmesh_worker.resources import available_memory
 
 
 class GpuRoom(NamedTuple):
@@ -19,27 +23,45 @@ class GpuRoom(NamedTuple):
 
 
 def kv_blocks(shard: Shard, settings: RankSettings, gpu: GpuRoom | None, sharers: int) -> int:
-    needed = blocks_for(settings.min_kv_tokens) * shard.kv_block_bytes
+    needed = kv_bytes(shard, settings.min_kv_tokens)
     if gpu is None:
         free = available_memory()
-        default = min(max(_DEFAULT_CPU_BYTES, needed), free // (2 * sharers))
+        default = default_cpu_kv_bytes(free, sharers, needed)
     else:
         free, default = gpu
 
     if not settings.HasField("kv_cache_bytes"):
-        budget = min(max(0, default), blocks_for(settings.max_kv_tokens) * shard.kv_block_bytes)
+        budget = min(max(0, default), kv_bytes(shard, settings.max_kv_tokens))
     elif (budget := settings.kv_cache_bytes) > free:
-        raise OperatorError(
-            f"out-of-memory: --kv-cache-memory asks for {budget // _MIB} MiB a rank, "
-            f"and {free // _MIB} MiB are free beside the weights. Ask for less."
+        raise DiagnosedError(
+            "out-of-memory",
+            f"--kv-cache-memory asks for {size(budget)}, "
+            f"and {size(max(0, free))} are free beside the weights.",
+            "Ask for less.",
         )
-    blocks = budget // shard.kv_block_bytes
     if budget < needed:
-        shorter = f", or use --max-model-len {blocks * BLOCK_TOKENS}" if blocks else ""
+        fitting = kv_tokens(shard, budget)
+        other = f"use --max-model-len {fitting}" if fitting else "a larger --tensor-parallel-size"
         is_share = gpu is not None and not settings.HasField("kv_cache_bytes")
-        raise OperatorError(
-            f"out-of-memory: a request of {settings.min_kv_tokens} tokens needs "
-            f"{needed / _MIB:.1f} MiB of KV cache, and a rank has {budget / _MIB:.1f} MiB. "
-            f"Raise --{'gpu-memory-utilization' if is_share else 'kv-cache-memory'}{shorter}."
+        raise DiagnosedError(
+            "out-of-memory",
+            f"a request of {settings.min_kv_tokens} tokens needs {size(needed)} of KV cache, "
+            f"and {size(budget)} are left for it.",
+            f"Raise --{'gpu-memory-utilization' if is_share else 'kv-cache-memory'}, or {other}.",
         )
-    return blocks
+    return budget // shard.kv_block_bytes
+
+
+@contextlib.contextmanager
+def explaining_out_of_memory(place: Assignment) -> Iterator[None]:
+    try:
+        yield
+    except (torch.OutOfMemoryError, MemoryError) as error:
+        # torch goes on with advice on its allocator, which is not the cure here.
+        words = " ".join(re.split(r"(?<=\.) ", str(error))[:3]) or "An allocation failed."
+        raise DiagnosedError(
+            "out-of-memory",
+            f"the weights and a step of {place.settings.step_tokens} tokens do not fit. {words}",
+            f"Use a --tensor-parallel-size above {place.size}, or lower --max-num-batched-tokens "
+            "and --max-num-seqs. `shardmesh plan` shows what fits.",
+        ) from None

@@ -1,5 +1,6 @@
-"""A rank from start to end: join, connect to its peers, load its slice, run steps."""
+"""A rank from start to end: join, connect to its peers, try them, load its slice, run steps."""
 
+import dataclasses
 import gc
 import os
 import socket
@@ -10,9 +11,12 @@ from shardmesh_common.addresses import Address
 from shardmesh_protos.v1 import membership_pb2 as pb
 from shardmesh_worker.backends.choice import runs_cpu_kernels
 from shardmesh_worker.progress import Activity, Progress
+from shardmesh_worker.rank import gpu_access, trial
 from shardmesh_worker.rank.collectives import Group, SingleRank, TorchGroup
+from shardmesh_worker.rank.kv_budget import explaining_out_of_memory
 from shardmesh_worker.rank.link import SchedulerLink
 from shardmesh_worker.rank.preparation import prepare
+from shardmesh_worker.rank.rendezvous import open_store
 from shardmesh_worker.rank.serving import serve_steps
 from shardmesh_worker.rank_process import RankSpec
 
@@ -20,47 +24,60 @@ from shardmesh_worker.rank_process import RankSpec
 @torch.inference_mode()
 def live(spec: RankSpec, progress: Progress) -> None:
     device = torch.device(spec.device)
-    anywhere = Address(spec.ip, 0)
-    listener = socket.create_server(anywhere, family=anywhere.family)
     link = SchedulerLink(spec.scheduler)
+    nccl = gpu_access.nccl_version() if device.type == "cuda" else ""
     link.send(
         hello=pb.RankHello(
-            agent_id=spec.agent_id,
-            pid=os.getpid(),
-            device_type=device.type,
-            rendezvous=str(anywhere._replace(port=listener.getsockname()[1])),
+            agent_id=spec.agent_id, seat=spec.seat, generation=spec.generation, nccl=nccl
         )
     )
     progress.advance(Activity.IDLE)
     if (first := link.receive()) is None:
         return
-    progress.advance(Activity.CONNECTING)
     place = first.assignment
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-    compiled = runs_cpu_kernels(place.settings.backend, device)
-    group = _connect(place, listener, device, progress, compiled=compiled)
-    if (runner := prepare(spec, place, group, link, progress)) is None:
+    os.environ.update(place.environment)  # NCCL reads them when it is first used
+    group = _connect(place, device, link, progress)
+    link.send(phase=pb.Phase(name="trial"))
+    with progress.counting_as(Activity.CONNECTING):
+        trial.verify(group, device, progress)
+        figures = trial.measure(group, device) if place.measure and place.size > 1 else {}
+    link.send(trial=pb.TrialPassed(transport=group.transport, **figures))
+    progress.advance(Activity.IDLE)
+    if (second := link.receive()) is None:
         return
+
+    progress.advance(Activity.LOADING)
+    spec = dataclasses.replace(spec, weights_folder=second.load)
+    with explaining_out_of_memory(place):
+        if (runner := prepare(spec, place, group, link, progress)) is None:
+            return
     gc.freeze()  # or a full collection would walk all of torch's objects in the middle of a step
     progress.mark_serving()
     serve_steps(runner, link, progress)
 
 
 def _connect(
-    place: pb.Assignment,
-    listener: socket.socket,
-    device: torch.device,
-    progress: Progress,
-    *,
-    compiled: bool,
+    place: pb.Assignment, device: torch.device, link: SchedulerLink, progress: Progress
 ) -> Group:
-    with listener:
-        if place.size == 1:
-            return SingleRank()
-        group = TorchGroup(place, listener, device, progress)
-    if not place.single_host or device.type != "cpu" or not group.all_agree(compiled):
-        return group
-    from shardmesh_worker.rank.shared_memory import upgrade
+    progress.advance(Activity.COMPUTING)
+    listener = None
+    if place.size > 1 and place.rank == 0:
+        here = Address(place.ip, 0)
+        listener = socket.create_server(here, family=here.family)
+        place.rendezvous = str(here._replace(port=listener.getsockname()[1]))
+        link.send(rendezvous=place.rendezvous)
+    if device.type == "cuda":
+        gpu_access.claim(device)
+    if place.size == 1:
+        return SingleRank()
 
-    return upgrade(group, progress)
+    with progress.counting_as(Activity.CONNECTING):
+        store = open_store(place, listener)
+        progress.advance(Activity.CONNECTING)
+        group = TorchGroup(place, store, device, progress)
+        compiled = runs_cpu_kernels(place.settings.backend, device)
+        if not place.single_host or device.type != "cpu" or not group.all_agree(compiled):
+            return group
+        from shardmesh_worker.rank.shared_memory import upgrade
+
+        return upgrade(group, progress)

@@ -1,0 +1,89 @@
+"""The stages that need no model. `shardmesh doctor` runs these very ones."""
+
+import logging
+from collections.abc import Callable
+
+from shardmesh_common.tasks import together
+from shardmesh_protos.v1 import membership_pb2 as pb
+from shardmesh_scheduler.bring_up import devices, probing, skew
+from shardmesh_scheduler.bring_up.crew import Crew, RankFailed, Stage
+from shardmesh_scheduler.bring_up.fault import Failed, Fault, require_none
+from shardmesh_scheduler.bring_up.ladder import Ladder
+from shardmesh_scheduler.members import Agent, Seat
+
+_log = logging.getLogger(__name__)
+
+
+class Checks:
+    def __init__(self, crew: Crew) -> None:
+        self.endpoints: dict[Agent, probing.Endpoint] = {}
+        self.workaround: Fault | None = None  # being tried, or in force
+        self._crew = crew
+        self._ladder = Ladder(crew.seats)
+
+    async def compare(self) -> None:
+        crew = self._crew
+        crew.enter(Stage.COMPARING)
+        answers = await together(*(agent.ask(facts=pb.Nothing()) for agent in crew.agents))
+        for agent, answer in zip(crew.agents, answers, strict=True):
+            agent.facts = answer.facts
+        require_none(skew.between_hosts(crew.agents, crew.kind) + devices.locked(crew.seats))
+
+    async def probe(self) -> None:
+        crew = self._crew
+        if len(crew.seats) == 1:
+            return
+        crew.enter(Stage.PROBING)
+        earlier, self.endpoints = self.endpoints, await probing.probe(crew.agents, crew.kind)
+        for seat in crew.seats:
+            seat.interface = self.endpoints[seat.agent].interface.name
+        if len(crew.agents) > 1 and earlier != self.endpoints:
+            for agent, endpoint in self.endpoints.items():
+                _log.info(
+                    "%s uses %s (%s)", agent.host, endpoint.interface.name, endpoint.interface.ip
+                )
+
+    async def trial(self, template: Callable[[Seat], pb.Assignment]) -> None:
+        """NCCL reads its settings once, so each further try needs new ranks."""
+        crew = self._crew
+        while True:
+            try:
+                await self._try(template)
+            except RankFailed as failed:
+                if not failed.faults[0].code.startswith("collective-"):
+                    raise
+                self.workaround = fault = self._ladder.descend(failed.faults[0])
+                if fault.is_final:
+                    self.workaround = None
+                    raise Failed(fault) from None
+                crew.renew()
+            else:
+                self.workaround = self._ladder.outcome()
+                return
+
+    async def _try(self, template: Callable[[Seat], pb.Assignment]) -> None:
+        crew = self._crew
+        if any(seat.rank.build != seat.agent.build for seat in crew.seats):
+            crew.renew()  # the operator has installed something since they started
+        crew.enter(Stage.STARTING)
+        await crew.until_all(lambda rank: rank.hello)
+        if faults := skew.between_libraries(crew.seats):
+            for seat in crew.seats:
+                seat.rank.is_spent = True  # only a new process can load another library
+            raise Failed(*faults)
+
+        crew.enter(Stage.TRIAL)
+        first = crew.ranks[0]
+        for number, seat in enumerate(crew.seats):
+            place = template(seat)
+            place.group_id, place.epoch = crew.id, crew.epoch
+            place.rank, place.size = number, len(crew.seats)
+            place.single_host = len({other.host for other in crew.seats}) == 1
+            if endpoint := self.endpoints.get(seat.agent):
+                place.ip, place.rendezvous = endpoint.interface.ip, first.rendezvous
+                place.environment.update(endpoint.environment | self._ladder.environment)
+            seat.rank.name = f"Rank {number} of {crew.id}"
+            seat.rank.is_spent, seat.rank.phase = True, pb.Phase(name="connecting")
+            seat.rank.tell(assignment=place)
+            await crew.until(lambda: first.rendezvous or len(crew.seats) == 1)
+        await crew.until_all(lambda rank: rank.trial)

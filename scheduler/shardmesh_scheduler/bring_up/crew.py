@@ -1,0 +1,130 @@
+"""The seats of one group, and waiting on them in a way that always ends."""
+
+import asyncio
+import enum
+import logging
+from collections.abc import Callable
+
+from shardmesh_common.tasks import together
+from shardmesh_protos.v1.membership_pb2 import Phase, RanksQuestion, RankState
+from shardmesh_scheduler.bring_up import inquest
+from shardmesh_scheduler.bring_up.fault import Failed, Fault
+from shardmesh_scheduler.bring_up.inquest import Witness
+from shardmesh_scheduler.members import Agent, Rank, Seat
+from shardmesh_scheduler.roster import Roster
+
+_log = logging.getLogger(__name__)
+_AWAIT_CAUSE_SECONDS = (0.05, 0.2, 0.75)
+
+
+class Stage(enum.IntEnum):
+    """The states of a group, in order. The roll call comes before it has any seats."""
+
+    COMPARING = enum.auto()
+    PROBING = enum.auto()
+    STARTING = enum.auto()  # waiting for ranks that still import torch
+    TRIAL = enum.auto()
+    LOADING = enum.auto()
+    WARMING = enum.auto()
+    SERVING = enum.auto()
+
+    def __str__(self) -> str:
+        return self.name.lower()
+
+
+class RankFailed(Failed):
+    def __init__(self, fault: Fault, phases: set[str]) -> None:
+        super().__init__(fault)
+        self.phases = phases  # those that the group's ranks were in
+
+
+class Crew:
+    def __init__(self, id: str, seats: list[Seat], roster: Roster) -> None:
+        self.id = id
+        self.seats = seats
+        self.roster = roster
+        self.agents = list(dict.fromkeys(seat.agent for seat in seats))
+        self.kind = seats[0].kind
+        self.epoch = next(roster.epochs)
+        self.stage = self.furthest = Stage.COMPARING  # the latter, since the last fault
+        self._logged: set[Stage] = set()
+
+    @property
+    def ranks(self) -> list[Rank]:
+        return [seat.rank for seat in self.seats]
+
+    def phase_of(self, seat: Seat) -> Phase:
+        if seat.rank.phase:
+            return seat.rank.phase
+        is_fetching = seat.agent.phase.name in ("downloading", "hashing")
+        if is_fetching and self.stage == Stage.LOADING:
+            return seat.agent.phase
+        return Phase(name=str(self.stage if self.stage <= Stage.LOADING else Stage.STARTING))
+
+    def enter(self, stage: Stage) -> None:
+        self.stage, self.furthest = stage, max(stage, self.furthest)
+        if stage not in self._logged and stage != Stage.SERVING:  # checks repeat every few seconds
+            self._logged.add(stage)
+            _log.info("%s, epoch %d: %s", self.id, self.epoch, stage)
+        self.roster.announce()
+
+    def renew(self) -> bool:
+        """Replace the ranks that cannot join a new epoch, and say whether there were any."""
+        spent = [
+            seat
+            for seat in self.seats
+            if seat.rank.is_spent or seat.rank.troubled_at or seat.rank.build != seat.agent.build
+        ]
+        for seat in spent:
+            seat.restart()
+        if spent:
+            self.epoch = next(self.roster.epochs)
+            self._logged.clear()
+        return bool(spent)
+
+    async def until(self, condition: Callable[[], object]) -> None:
+        """Agents hold the deadlines: a rank that ends or stalls makes this raise RankFailed."""
+        while True:
+            await self.roster.changed.until(lambda: self.is_troubled or condition())
+            if not self.is_troubled:
+                return
+            await self._investigate()
+
+    async def until_all(self, condition: Callable[[Rank], object]) -> None:
+        await self.until(lambda: all(map(condition, self.ranks)))
+
+    @property
+    def is_troubled(self) -> bool:
+        return any(rank.troubled_at for rank in self.ranks)
+
+    async def _investigate(self) -> None:
+        suspects = [rank for rank in self.ranks if rank.troubled_at]
+        witnesses = await self._examine(with_stacks=False)
+        move_together = Stage.TRIAL <= self.stage <= Stage.WARMING
+        if inquest.is_false_alarm(witnesses, move_together=move_together):
+            for rank in suspects:
+                rank.troubled_at = rank.troubled_at if rank.is_disconnected else None
+            self.roster.announce()
+            return
+        for seconds in _AWAIT_CAUSE_SECONDS:
+            if not inquest.is_clear(witnesses):
+                await asyncio.sleep(seconds)
+                witnesses = await self._examine(with_stacks=False)
+        if not any(witness.failed_by_itself for witness in witnesses):
+            # Only the stacks are taken: a rank that moves at this last moment is still the cause.
+            for witness, later in zip(
+                witnesses, await self._examine(with_stacks=True), strict=True
+            ):
+                witness.state.stack = later.state.stack
+        raise RankFailed(inquest.verdict(witnesses), {witness.phase for witness in witnesses})
+
+    async def _examine(self, *, with_stacks: bool) -> list[Witness]:
+        states: dict[Seat, RankState] = {}
+
+        async def ask(agent: Agent) -> None:
+            own = [seat for seat in self.seats if seat.agent is agent]
+            question = RanksQuestion(seats=[seat.index for seat in own], with_stacks=with_stacks)
+            states.update(zip(own, (await agent.ask(ranks=question)).ranks, strict=True))
+
+        await together(*map(ask, self.agents))
+        return [Witness(number, seat, states[seat]) for number, seat in enumerate(self.seats)]

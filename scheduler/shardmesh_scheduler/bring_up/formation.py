@@ -1,0 +1,212 @@
+"""One group's state machine. It runs the stages in order, and after a fault from the top again."""
+
+import asyncio
+import logging
+from dataclasses import dataclass, field, replace
+
+from shardmesh_protos.v1 import membership_pb2 as pb
+from shardmesh_scheduler.bring_up import memory, weights
+from shardmesh_scheduler.bring_up.checks import Checks
+from shardmesh_scheduler.bring_up.crew import Crew, RankFailed, Stage
+from shardmesh_scheduler.bring_up.fault import Failed, Fault, require_none
+from shardmesh_scheduler.core.planner import Limits
+from shardmesh_scheduler.group import Group
+from shardmesh_scheduler.members import Seat
+from shardmesh_scheduler.memory_plan import MemoryPlan
+from shardmesh_scheduler.served_model import ServedModel
+from shardmesh_scheduler.settings import EngineSettings
+
+_log = logging.getLogger(__name__)
+_RECHECK_SECONDS = 2
+_LONGEST_PAUSE_SECONDS = 15
+_HOPELESS_AFTER_TRIES = 3
+# These may not happen again, so new ranks in the same seats are worth a few tries.
+_PASSING = ("rank-crashed", "phase-stalled", "collective-stalled")
+
+
+@dataclass
+class Purpose:
+    """What all groups of a cell have in common."""
+
+    model: ServedModel
+    settings: EngineSettings
+    graphs_given_up: Fault | None = None
+    comparing_weights: asyncio.Lock = field(default_factory=asyncio.Lock)
+
+
+class Formation:
+    def __init__(self, crew: Crew, purpose: Purpose) -> None:
+        self.crew = crew
+        self.checks = Checks(crew)
+        self.group: Group | None = None  # while it serves
+        self._purpose = purpose
+        self._faults: list[Fault] = []
+        self._failed_in = Stage.COMPARING
+        self._failed_starts = 0
+        self._weights: asyncio.Task[weights.Copies] | None = None
+        self._weights_faults: list[Fault] = []
+        self._logged_plan = False
+
+    @property
+    def faults(self) -> list[Fault]:
+        """Each stands until the stage that found it has been passed."""
+        is_passed = self.crew.furthest > self._failed_in
+        return ([] if is_passed else self._faults) + self._weights_faults
+
+    @property
+    def may_be_regrouped(self) -> bool:
+        """Little would be lost by it."""
+        has_begun = self.crew.stage > Stage.STARTING or self.checks.workaround
+        return not has_begun or any(fault.code not in _PASSING for fault in self.faults)
+
+    async def run(self) -> None:
+        while True:
+            try:
+                await self._bring_up()
+                await self._serve()
+            except Failed as failed:
+                await asyncio.sleep(self._after(failed))
+
+    def end(self, reason: str) -> None:
+        if self._weights:
+            self._weights.cancel()
+        self._stop_serving(reason)
+        for seat in self.crew.seats:
+            seat.interface = ""
+        self.crew.renew()
+
+    async def _bring_up(self) -> None:
+        crew = self.crew
+        # Downloads and hashes can take an hour, which no other check should wait for.
+        if not self._weights or self._weights.done():
+            self._weights = asyncio.create_task(self._right_weights())
+            self._weights.add_done_callback(lambda _: crew.roster.changed.fire())
+        await self.checks.compare()
+        self._plan_memory("bfloat16")  # no checkpoint is narrower
+        await self.checks.probe()
+        await self.checks.trial(self._assignment)
+
+        crew.enter(Stage.LOADING)
+        for rank in crew.ranks:
+            rank.phase = None
+        await crew.until(self._weights.done)
+        copies = self._weights.result()
+        dtype = copies[crew.agents[0]].dtype or self._purpose.model.config_dtype
+        self._log_plan(self._plan_memory(dtype))
+        for seat in crew.seats:
+            seat.rank.phase = pb.Phase(name="loading")
+            seat.rank.tell(load=copies[seat.agent].folder)
+        await crew.until_all(lambda rank: rank.has_loaded)
+
+        crew.enter(Stage.WARMING)
+        for rank in crew.ranks:
+            rank.phase = pb.Phase(name="warming")
+            rank.tell(warm_up=pb.WarmUp())
+        await crew.until_all(lambda rank: rank.ready)
+
+    async def _serve(self) -> None:
+        crew, settings, model = self.crew, self._purpose.settings, self._purpose.model
+        limits = Limits(
+            kv_blocks=min(rank.ready.kv_blocks for rank in crew.ranks if rank.ready),
+            sequences=settings.sequences(crew.kind),
+            step_tokens=settings.step_tokens(crew.kind),
+            prefix_caching=settings.enable_prefix_caching,
+        )
+        group = self.group = Group(crew.epoch, crew.ranks, limits)
+        self._faults, self._failed_starts = [], 0
+        _log.info("%s is serving, with a KV cache of %d tokens", crew.id, group.capacity)
+        if group.capacity < model.max_length:
+            _log.warning(
+                "That is less than the model's context of %d tokens, so longer requests are "
+                "refused. A larger --kv-cache-memory admits them.",
+                model.max_length,
+            )
+        crew.enter(Stage.SERVING)
+        await crew.until(lambda: False)
+
+    def _after(self, failed: Failed) -> float:
+        """Note the faults and clear up. Returns the time to wait before the next try."""
+        crew, faults = self.crew, failed.faults
+        self._stop_serving(" ".join(map(str, faults)))
+        was_capturing = isinstance(failed, RankFailed) and "capturing" in failed.phases
+        if was_capturing and not self._purpose.graphs_given_up:
+            self._purpose.graphs_given_up, faults = _without_graphs(faults[0]), []
+        pause: float = _RECHECK_SECONDS
+        if crew.renew():
+            pause = min(2**self._failed_starts - 1, _LONGEST_PAUSE_SECONDS)
+            self._failed_starts += bool(faults) and crew.stage != Stage.SERVING
+        if self._failed_starts >= _HOPELESS_AFTER_TRIES:
+            faults = [replace(f, is_final=f.is_final or f.code in _PASSING) for f in faults]
+        self._faults, self._failed_in, crew.furthest = faults, crew.stage, Stage.COMPARING
+        if crew.stage == Stage.SERVING:
+            crew.stage = Stage.COMPARING
+        crew.roster.announce()
+        return pause
+
+    def _stop_serving(self, reason: str) -> None:
+        group, self.group = self.group, None
+        if group:
+            group.end(reason)
+
+    async def _right_weights(self) -> weights.Copies:
+        crew, pause = self.crew, _RECHECK_SECONDS
+        while True:
+            try:
+                copies = await weights.inspect(crew.agents)
+                # One at a time, so that the second group is held against the first.
+                async with self._purpose.comparing_weights:
+                    others = [a for a in crew.roster.agents.values() if a not in crew.agents]
+                    approved = next((agent for agent in others if agent.has_right_weights), None)
+                    location = self._purpose.model.source.location
+                    copies = await weights.compare(copies, approved, location)
+                    for agent in crew.agents:
+                        agent.has_right_weights = True
+                self._weights_faults = []
+                return copies
+            except Failed as failed:
+                self._weights_faults = failed.faults
+                for agent in (agent for fault in failed.faults for agent in fault.agents):
+                    agent.has_right_weights = False
+            finally:
+                crew.roster.announce()
+            await asyncio.sleep(pause)
+            pause = min(pause + 1, _LONGEST_PAUSE_SECONDS)
+
+    def _plan_memory(self, dtype: str) -> MemoryPlan | None:
+        if not (devices := memory.devices_of(self.crew)):
+            return None
+        plan = MemoryPlan(self._purpose.model.architecture, self._purpose.settings, devices, dtype)
+        require_none(memory.shortfalls(plan, self.crew.seats))
+        return plan
+
+    def _log_plan(self, plan: MemoryPlan | None) -> None:
+        if not plan or self._logged_plan:
+            return
+        self._logged_plan = True
+        for number, (seat, rank) in enumerate(zip(self.crew.seats, plan.ranks, strict=True)):
+            _log.info("Plan for rank %d on %s, %s: %s", number, seat.host, seat.device, rank)
+        if plan.tokens:
+            _log.info("Plan for %s: %s", self.crew.id, plan.capacity())
+
+    def _assignment(self, seat: Seat) -> pb.Assignment:
+        purpose = self._purpose
+        settings = pb.RankSettings(
+            step_tokens=purpose.settings.step_tokens(seat.kind),
+            sequences=purpose.settings.sequences(seat.kind),
+            enforce_eager=purpose.graphs_given_up is not None,
+        )
+        settings.MergeFrom(purpose.model.rank_settings)
+        return pb.Assignment(
+            cpu_sharers=self.crew.roster.cpu_sharers(seat.agent),
+            config_json=purpose.model.source.config_json,
+            settings=settings,
+        )
+
+
+def _without_graphs(fault: Fault) -> Fault:
+    return Fault(
+        fault.code,
+        fault.culprits,
+        f"{fault.message} Groups now run without CUDA graphs, so they decode more slowly.",
+        "Update the GPU's driver and restart the scheduler, or pass --enforce-eager.",
+    )

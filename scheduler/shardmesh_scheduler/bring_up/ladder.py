@@ -1,0 +1,109 @@
+"""The NCCL settings to try, one at a time, when a trial fails on GPUs."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from shardmesh_common.wording import listed
+from shardmesh_scheduler.bring_up.fault import Fault
+from shardmesh_scheduler.members import Seat
+
+_PEER_ACCESS = (
+    "PCIe peer access is offered but does not deliver, most often because of the IOMMU or ACS. "
+    "Turn those off in the BIOS or the hypervisor. To see where ACS is on, run: "
+    "sudo lspci -vvv | grep 'ACSCtl.*SrcValid+'"
+)
+
+
+@dataclass(frozen=True)
+class Workaround:
+    variable: str
+    value: str
+    cost: str
+    cure: str
+
+    def __str__(self) -> str:
+        return f"{self.variable}={self.value}"
+
+
+_WITHIN_A_HOST = (
+    Workaround(
+        "NCCL_P2P_LEVEL",
+        "NVL",
+        "GPUs without NVLink between them exchange data through host memory, which is slower",
+        _PEER_ACCESS,
+    ),
+    Workaround(
+        "NCCL_P2P_DISABLE",
+        "1",
+        "all GPUs exchange data through host memory, which is far slower than NVLink",
+        _PEER_ACCESS,
+    ),
+    Workaround(
+        "NCCL_SHM_DISABLE",
+        "1",
+        "GPUs without peer access exchange data through the network stack, which is slower",
+        "Shared memory does not work between the ranks. Run a host's ranks in one container, "
+        "and start it with: --shm-size=1g",
+    ),
+)
+_WITHOUT_RDMA = Workaround(
+    "NCCL_IB_DISABLE",
+    "1",
+    "hosts exchange data over TCP, which is far slower than RDMA",
+    "InfiniBand or RoCE does not deliver. Check NCCL_IB_HCA, NCCL_IB_GID_INDEX, `ulimit -l`, "
+    "and the ports' state with: ibv_devinfo",
+)
+
+
+def workarounds(seats: Sequence[Seat]) -> list[Workaround]:
+    """Cheapest first, without those that can change nothing or that the operator has decided."""
+    if seats[0].kind != "cuda" or len(seats) == 1:
+        return []
+    hosts = [seat.agent.facts for seat in seats]
+    steps: list[Workaround] = []
+    if max(Counter(seat.nccl_host for seat in seats).values()) > 1:
+        steps += _WITHIN_A_HOST
+    if any(host.rdma_devices for host in hosts):
+        steps.append(_WITHOUT_RDMA)
+    decided = {name for host in hosts for name in host.variables}
+    if all(host.variables.get("NCCL_P2P_DISABLE") == "1" for host in hosts):
+        decided.add("NCCL_P2P_LEVEL")
+    return [step for step in steps if step.variable not in decided]
+
+
+class Ladder:
+    """Stays on a step that has worked, so that later epochs of the group start there."""
+
+    def __init__(self, seats: Sequence[Seat]) -> None:
+        self._seats = seats
+        self._first_fault: Fault | None = None
+        self._failed: list[Workaround] = []
+        self.step: Workaround | None = None
+
+    @property
+    def environment(self) -> dict[str, str]:
+        return {self.step.variable: self.step.value} if self.step else {}
+
+    def descend(self, fault: Fault) -> Fault:
+        """What to say now. It is final when no step is left, and then the ladder starts over."""
+        first = self._first_fault = self._first_fault or fault
+        self._failed += [self.step] if self.step else []
+        left = [step for step in workarounds(self._seats) if step not in self._failed]
+        if left:
+            self.step = left[0]
+            return replace(first, fix=f"Wait: new ranks are trying {self.step}.")
+        message = first.message
+        if self._failed:
+            message += f" It also failed under {listed(self._failed)}, each tried alone."
+        self._first_fault, self._failed, self.step = None, [], None
+        return replace(first, message=message, is_final=True)
+
+    def outcome(self) -> Fault | None:
+        """After a trial has passed: what was worked around, if anything."""
+        if not self.step or not self._first_fault:
+            return None
+        found = f"New ranks passed with {self.step} and keep it, so {self.step.cost}."
+        return replace(
+            self._first_fault, message=f"{self._first_fault.message} {found}", fix=self.step.cure
+        )

@@ -1,0 +1,109 @@
+"""What must be the same on every host, or ranks would wait for each other in different calls."""
+
+import shlex
+import socket
+from collections.abc import Mapping, Sequence
+
+from shardmesh_common.source import differing_files
+from shardmesh_common.wording import listed
+from shardmesh_scheduler.bring_up.fault import Fault
+from shardmesh_scheduler.members import Agent, Seat
+
+_EVERYWHERE = ("TORCH_DISTRIBUTED_DEBUG",)  # DETAIL adds a collective before each one
+# Those that name a host's own hardware, such as NCCL_IB_HCA or NCCL_P2P_LEVEL, may differ.
+_AGREED_VARIABLES = {
+    "cpu": (*_EVERYWHERE, "GLOO_DEVICE_TRANSPORT", "TORCH_GLOO_LAZY_INIT"),
+    "cuda": (
+        *_EVERYWHERE,
+        *("NCCL_ALGO", "NCCL_PROTO", "NCCL_BUFFSIZE", "NCCL_NTHREADS", "NCCL_CROSS_NIC"),
+        *("NCCL_MIN_NCHANNELS", "NCCL_MAX_NCHANNELS", "NCCL_NVLS_ENABLE", "NCCL_COLLNET_ENABLE"),
+        *("NCCL_NET", "NCCL_IB_DISABLE", "NCCL_IB_QPS_PER_CONNECTION", "NCCL_SOCKET_FAMILY"),
+        *("NCCL_SOCKET_NTHREADS", "NCCL_NSOCKS_PERTHREAD"),
+    ),
+}
+_DEFAULTS = {"NCCL_IB_DISABLE": "0", "TORCH_GLOO_LAZY_INIT": "0", "TORCH_DISTRIBUTED_DEBUG": "OFF"}
+_INSTALL = "pip install --force-reinstall --no-deps ."
+
+
+def against_scheduler(agent: Agent, source: Mapping[str, str]) -> Fault | None:
+    if not (files := differing_files(agent.hello.source, source)):
+        return None
+    here = socket.gethostname()
+    difference = f"they differ in {listed(files, 3)}" if agent.hello.source else "it is older"
+    return Fault(
+        "version-skew",
+        [agent],
+        f"The worker on {agent.host} runs other source than the scheduler on {here}: {difference}.",
+        f"On {agent.host}, in a checkout of the scheduler's commit, run: {_INSTALL}",
+        is_final=True,
+        other_hosts=[here],
+    )
+
+
+def of_router(host: str, theirs: Mapping[str, str], ours: Mapping[str, str]) -> Fault | None:
+    if not (files := differing_files(theirs, ours)):
+        return None
+    here = socket.gethostname()
+    return Fault(
+        "version-skew",
+        [],
+        f"The router on {host} speaks another protocol than the scheduler on {here}: "
+        f"they differ in {listed(files, 3)}.",
+        f"On {host}, restart it after running this in a checkout of the scheduler's commit: "
+        + _INSTALL,
+        other_hosts=[here, host],
+    )
+
+
+def between_hosts(agents: Sequence[Agent], kind: str) -> list[Fault]:
+    """Each is held against one of the majority, so that the odd one out gets the fix."""
+    views = {agent: _must_agree(agent, kind) for agent in agents}
+    usual = max(agents, key=lambda agent: list(views.values()).count(views[agent]))
+    return [_difference(usual, agent, kind) for agent in agents if views[agent] != views[usual]]
+
+
+def between_libraries(seats: Sequence[Seat]) -> list[Fault]:
+    """Only a rank can tell which NCCL it has loaded."""
+    versions = {seat.rank.hello.nccl: seat.agent for seat in seats if seat.rank.hello}
+    if len(versions) < 2:
+        return []
+    found = listed(f"{version or 'none'} on {agent.host}" for version, agent in versions.items())
+    fix = "Install one build of torch everywhere, and look for a libnccl in LD_LIBRARY_PATH."
+    return [Fault("version-skew", [*versions.values()], f"The ranks loaded NCCL {found}.", fix)]
+
+
+def _must_agree(agent: Agent, kind: str) -> tuple[dict[str, str], str, dict[str, str]]:
+    facts = agent.facts
+    torch = facts.versions.get("torch", "").partition("+")[0]  # the rest names a binary
+    variables = {n: facts.variables.get(n) or _DEFAULTS.get(n, "") for n in _AGREED_VARIABLES[kind]}
+    return dict(facts.source), torch, variables
+
+
+def _difference(usual: Agent, odd: Agent, kind: str) -> Fault:
+    (source, torch, variables), (odd_source, odd_torch, odd_variables) = (
+        _must_agree(agent, kind) for agent in (usual, odd)
+    )
+    if files := differing_files(source, odd_source):
+        message = (
+            f"The source on {odd.host} differs from that on {usual.host} in {listed(files, 3)}."
+        )
+        fix = f"On {odd.host}, in a checkout of the scheduler's commit, run: {_INSTALL}"
+    elif torch != odd_torch:
+        message = f"{odd.host} has torch {odd_torch}, and {usual.host} has torch {torch}."
+        fix = f"On {odd.host}, run: pip install {shlex.quote(f'torch=={torch}')}"
+    else:
+        names = [name for name in variables if variables[name] != odd_variables[name]]
+        message = " ".join(
+            f"{name} is {odd.facts.variables.get(name) or 'unset'} on {odd.host} "
+            f"and {usual.facts.variables.get(name) or 'unset'} on {usual.host}."
+            for name in names
+        )
+        commands = "; ".join(
+            f"export {name}={shlex.quote(value)}"
+            if (value := usual.facts.variables.get(name))
+            else f"unset {name}"
+            for name in names
+        )
+        where = " (look in /etc/nccl.conf and ~/.nccl.conf too)" if kind == "cuda" else ""
+        fix = f"On {odd.host}, start the worker again{where} after: {commands}"
+    return Fault("version-skew", [usual, odd], message, fix)

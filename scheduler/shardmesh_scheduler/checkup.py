@@ -1,0 +1,106 @@
+"""The listening side of `shardmesh doctor`: one round of bring-up's checks, with measurements."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+
+from shardmesh_common.addresses import Address
+from shardmesh_common.tasks import race
+from shardmesh_common.wording import listed
+from shardmesh_protos.v1 import membership_pb2 as pb
+from shardmesh_scheduler.bring_up import probing
+from shardmesh_scheduler.bring_up.checks import Checks
+from shardmesh_scheduler.bring_up.crew import Crew
+from shardmesh_scheduler.bring_up.fault import Failed, Fault, require_none
+from shardmesh_scheduler.bulletin import Bulletin
+from shardmesh_scheduler.listening import listening_address, membership_server
+from shardmesh_scheduler.members import Agent
+from shardmesh_scheduler.roster import Roster
+
+_FAREWELL_SECONDS = 5
+
+
+@contextlib.asynccontextmanager
+async def clinic(address: Address, token: str) -> AsyncIterator["Clinic"]:
+    address = await listening_address(address, token)
+    roster = Roster(address, None)
+    server = membership_server(roster, token)
+    port = await server.start(address, "--listen", serving=True, small_packets=True)
+    roster.address = address._replace(port=port)
+    try:
+        yield Clinic(roster)
+    finally:
+        await server.stop(grace=None)
+
+
+@dataclass
+class Clinic:
+    roster: Roster
+
+    async def examine(self, expected: int, seconds: float) -> pb.Checkup:
+        """Wait this long for that many agents, then check them as one group."""
+        checkup = pb.Checkup()
+        agents = await self._roll_call(expected, seconds)
+        faults: list[Fault] = []
+        try:
+            if len(agents) < expected:
+                raise Failed(self._missing(expected), *self.roster.exclusions())
+            require_none(self.roster.exclusions())
+            await race(self._check(agents, checkup, faults), *map(self._lost, agents))
+        except Failed as failed:
+            faults += failed.faults
+        checkup.hosts.extend({(a.host, a.facts.network_id): a.facts for a in agents}.values())
+        checkup.diagnoses.extend(fault.diagnosis for fault in faults)
+        return checkup
+
+    async def discharge(self, checkup: pb.Checkup) -> None:
+        for agent in self.roster.agents.values():
+            agent.tell(checkup=checkup)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_FAREWELL_SECONDS):
+                await self.roster.changed.until(lambda: not self.roster.agents)
+
+    async def _roll_call(self, expected: int, seconds: float) -> list[Agent]:
+        roster, bulletin = self.roster, Bulletin()
+
+        def is_complete() -> bool:
+            missing = [self._missing(expected)] if len(roster.agents) < expected else []
+            bulletin.post(missing)
+            return not missing
+
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await roster.changed.until(is_complete)
+        bulletin.post([])
+        return sorted(roster.agents.values(), key=lambda agent: agent.host)
+
+    def _missing(self, expected: int) -> Fault:
+        agents = list(self.roster.agents.values())
+        origin = listed(agent.host for agent in agents)
+        message = f"{len(agents)} of {expected} doctors have joined{origin and f', from {origin}'}."
+        fix = f"On each other host, run: shardmesh doctor --join {self.roster.advertised()}"
+        return self.roster.with_loss(Fault("rank-missing", agents, message, fix))
+
+    async def _lost(self, agent: Agent) -> None:
+        await agent.gone.wait()
+        message = f"The doctor on {agent.host} left before the end."
+        raise Failed(
+            self.roster.with_loss(Fault("rank-missing", [agent], message, "Run it again."))
+        )
+
+    async def _check(self, agents: list[Agent], checkup: pb.Checkup, faults: list[Fault]) -> None:
+        crew = Crew("g0", [s for agent in agents for s in agent.seats], self.roster)
+        checkup.ranks = len(crew.seats)
+        if len(kinds := {seat.kind: seat.host for seat in crew.seats}) > 1:
+            message = f"{kinds['cuda']} offers GPUs and {kinds['cpu']} only CPUs."
+            fix = f"Mend the driver or torch on {kinds['cpu']}, or pass --device cpu everywhere."
+            raise Failed(Fault("too-few-devices", agents, message, fix))
+        checks = Checks(crew)
+        await checks.compare()
+        await checks.probe()
+        settings = pb.RankSettings(backend="auto")
+        await checks.trial(lambda _: pb.Assignment(measure=True, settings=settings))
+        faults += filter(None, [checks.workaround])
+        checkup.trial.CopyFrom(crew.ranks[0].trial or pb.TrialPassed())
+        checkup.links.extend(await probing.measure(checks.endpoints))

@@ -1,0 +1,163 @@
+"""What each rank will hold, worked out before anything is loaded."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from shardmesh_common.wording import size
+from shardmesh_models import memory
+from shardmesh_models.architecture import Architecture
+from shardmesh_models.sharding import BLOCK_TOKENS, Shard, blocks_for
+from shardmesh_scheduler.settings import EngineSettings
+
+_LENGTHS = (1024, 4096, 16384, 65536)
+_HIGH_SHARE = 0.95
+
+
+@dataclass(frozen=True)
+class Device:
+    kind: str
+    total: int
+    free: int
+    ranks: int = 1  # of the group, whose weights all come out of `free`
+    sharers: int = 1  # ranks of any group, among which a CPU's default KV cache is divided
+    has_cpu_kernels: bool = True
+
+
+@dataclass(frozen=True)
+class RankPlan:
+    shard: Shard
+    device: Device
+    budget: int  # the bytes that it may take
+    weights: int
+    working: int  # an estimate, on a GPU
+    kv_cache: int
+    fits: bool
+
+    @property
+    def tokens(self) -> int:
+        return memory.kv_tokens(self.shard, self.kv_cache)
+
+    def __str__(self) -> str:
+        heads = self.shard.heads
+        working = f", about {size(self.working)} to work in" if self.working else ""
+        return (
+            f"query heads {span(heads.queries)}, KV heads {span(heads.kvs)}, "
+            f"{size(self.weights)} of weights{working}, {size(self.kv_cache)} of KV cache "
+            f"({'taken as it is used' if self.device.kind == 'cpu' else 'reserved at start'})"
+        )
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    model: Architecture
+    settings: EngineSettings
+    devices: Sequence[Device]  # one for each rank
+    stored_dtype: str
+    is_lower_bound: bool = False  # leave out estimates, so that a refusal is never a guess
+
+    @property
+    def max_length(self) -> int:
+        return self.settings.max_model_len or self.model.context_length
+
+    @property
+    def needed_tokens(self) -> int:
+        """Without --max-model-len, the context shrinks to what fits."""
+        return self.settings.max_model_len or BLOCK_TOKENS
+
+    @property
+    def ranks(self) -> list[RankPlan]:
+        count = len(self.devices)
+        return [self._rank(Shard(self.model, i, count), on) for i, on in enumerate(self.devices)]
+
+    @property
+    def tokens(self) -> int:
+        """All ranks use the smallest block count."""
+        return min(rank.tokens for rank in self.ranks)
+
+    def requests(self) -> dict[int, int]:
+        """How many requests of each length fit at once, up to the longest that is admitted."""
+        blocks, longest = self.tokens // BLOCK_TOKENS, min(self.max_length, self.tokens)
+        most = self.settings.sequences(self.devices[0].kind)
+        lengths = [n for n in _LENGTHS if n < longest] + ([longest] if longest else [])
+        return {length: min(most, blocks // blocks_for(length)) for length in lengths}
+
+    def capacity(self) -> str:
+        fitting = ", ".join(f"{count} of {length}" for length, count in self.requests().items())
+        return f"{self.tokens} tokens of KV cache. Requests at once: {fitting} tokens."
+
+    def needs(self, rank: RankPlan) -> int:
+        asked = self.settings.kv_cache_bytes() or memory.kv_bytes(rank.shard, self.needed_tokens)
+        return rank.weights + rank.working + asked
+
+    def shortfall(self, rank: RankPlan) -> tuple[str, str]:
+        """Why it does not fit, to follow the rank's name, and what would."""
+        asked = self.settings.kv_cache_bytes()
+        request = memory.kv_bytes(rank.shard, self.needed_tokens)
+        is_too_small = asked is not None and asked < request
+        if is_too_small:
+            message = (
+                f"needs {size(request)} of KV cache for a request of {self.needed_tokens} tokens, "
+                f"and --kv-cache-memory gives it {size(asked or 0)}."
+            )
+        else:
+            cache = "--kv-cache-memory" if asked else f"a request of {self.needed_tokens} tokens"
+            working = f", about {size(rank.working)} to work in" if rank.working else ""
+            message = (
+                f"needs {size(rank.weights)} for weights{working} and {size(asked or request)} "
+                f"for {cache}, and may take {size(rank.budget)} of {size(rank.device.total)}."
+            )
+        options = ["raise --kv-cache-memory"] if is_too_small else []
+        return message, _either([*options, *replace(self, is_lower_bound=False)._remedies(rank)])
+
+    def _remedies(self, rank: RankPlan) -> list[str]:
+        def fits(devices: Sequence[Device] = self.devices, **flags: Any) -> bool:
+            plan = replace(self, settings=replace(self.settings, **flags), devices=devices)
+            return all(one.fits for one in plan.ranks)
+
+        settings, found = self.settings, []
+        if settings.kv_cache_memory and fits(kv_cache_memory=None):
+            found.append("leave out --kv-cache-memory")
+        if rank.device.kind == "cuda" and fits(gpu_memory_utilization=_HIGH_SHARE):
+            found.append(f"use --gpu-memory-utilization {_HIGH_SHARE}")
+        for shards in range(len(self.devices) + 1, self.model.query_heads + 1):
+            if fits([rank.device] * shards):
+                hosts = " on more hosts" if rank.device.kind == "cpu" else ""
+                found.append(f"use --tensor-parallel-size {shards}{hosts}")
+                break
+        if (tokens := self.tokens) and fits(max_model_len=tokens):
+            found.append(f"use --max-model-len {tokens}")
+        return found
+
+    def _rank(self, shard: Shard, device: Device) -> RankPlan:
+        settings, asked = self.settings, self.settings.kv_cache_bytes()
+        dtype = self.stored_dtype if settings.dtype == "auto" else settings.dtype
+        is_plain = settings.backend == "reference" or not device.has_cpu_kernels
+        is_wide = dtype in ("float32", "float") or (device.kind == "cpu" and is_plain)
+        value_bytes = 4 if is_wide else 2
+        weights = memory.weight_values(shard) * value_bytes
+        needed = memory.kv_bytes(shard, self.needed_tokens)
+        if device.kind == "cpu":
+            budget, working = device.free // device.ranks, 0
+            left = device.free - weights * device.ranks
+            default = memory.default_cpu_kv_bytes(left, device.sharers, needed)
+        else:
+            share = int(device.total * settings.gpu_memory_utilization)
+            budget = device.free if asked else min(device.free, share)
+            limits = settings.step_tokens(device.kind), settings.sequences(device.kind)
+            working = (
+                0 if self.is_lower_bound else memory.gpu_working_bytes(shard, *limits, value_bytes)
+            )
+            left = default = budget - weights - working
+        most = memory.kv_bytes(shard, settings.most_kv_tokens(self.max_length))
+        cache = max(0, min(default, most)) if asked is None else asked
+        return RankPlan(shard, device, budget, weights, working, cache, needed <= cache <= left)
+
+
+def span(heads: range) -> str:
+    return str(heads[0]) if len(heads) == 1 else f"{heads[0]}-{heads[-1]}"
+
+
+def _either(options: list[str]) -> str:
+    text = ", or ".join(options) or "use devices with more memory, or a smaller model"
+    return f"{text[0].upper()}{text[1:]}."
