@@ -1,6 +1,7 @@
 import os
 import shutil
 
+import huggingface_hub.constants
 import pytest
 from hypothesis import settings
 
@@ -28,6 +29,15 @@ def pytest_runtest_makereport():
 @pytest.hookimpl(wrapper=True)
 def pytest_make_collect_report():
     return _fail_if_skipped_in_ci((yield))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    """Workers remember the hashes of weights there. The hub's cache stays where it is."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HF_HOME", huggingface_hub.constants.HF_HOME)
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -46,7 +46,6 @@ def doctor(
         The network interface between ranks. Default: the fastest that works.
     """
     require_extra("worker")
-    require_extra("scheduler")
     from shardmesh_cli.checkups import Visit
     from shardmesh_worker.network import check_interface
 

@@ -7,7 +7,15 @@ from shardmesh_common.errors import OperatorError
 _MODULES = {
     "router": {"fastapi", "grpc_reflection", "jinja2", "transformers", "uvicorn"},
     "scheduler": {"grpc_reflection", "huggingface_hub"},
-    "worker": {"huggingface_hub", "numpy", "psutil", "pynvml", "safetensors", "torch"},
+    "worker": {
+        "grpc_reflection",
+        "huggingface_hub",
+        "numpy",
+        "psutil",
+        "pynvml",
+        "safetensors",
+        "torch",
+    },
 }
 _MODULES["server"] = set().union(*_MODULES.values())
 

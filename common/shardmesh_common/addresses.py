@@ -49,7 +49,7 @@ class Address(NamedTuple):
     def names_this_host_in_vain(self) -> bool:
         """On a host itself, its name often leads to 127.0.1.1 or nowhere, but not on others."""
         short_names = {name.lower().partition(".")[0] for name in (self.host, socket.gethostname())}
-        if self.is_loopback or len(short_names) > 1:
+        if self.is_loopback or len(short_names) > 1 or "localhost" in short_names:
             return False
         try:
             found = within(_RESOLVE_SECONDS, lambda: socket.getaddrinfo(*self))

@@ -10,6 +10,7 @@ from typing import Any
 
 import grpc
 
+from shardmesh_common import lifeline
 from shardmesh_common.addresses import Address
 from shardmesh_common.channels import CHANNEL_OPTIONS
 from shardmesh_common.credentials import REFUSAL
@@ -63,7 +64,8 @@ def until_lost(address: Address) -> Iterator[None]:
         if error.code() == grpc.StatusCode.FAILED_PRECONDITION:
             raise OperatorError(f"{address} {error.details()}") from None
         cause = error.details() or error.code().name
-    _log.warning("Lost the scheduler at %s (%s).", address, cause)
+    if not lifeline.has_parent():  # `serve` is about to say what became of its scheduler
+        _log.warning("Lost the scheduler at %s (%s).", address, cause)
 
 
 async def send(call: grpc.aio.StreamStreamCall[Any, Any], message: object) -> None:

@@ -51,8 +51,11 @@ class Cell:
             await self._outcome
         finally:
             self._outcome.cancel()
-            for task in self.formations.values():
-                task.cancel()
+            self._halt()
+
+    def _halt(self) -> None:
+        for task in self.formations.values():
+            task.cancel()
 
     @property
     def groups(self) -> list[Group]:
@@ -82,14 +85,16 @@ class Cell:
         """Those that keep groups from serving, then those that are worked around."""
         roster, spare = self.roster, self._spare_seats()
         found = roster.exclusions()
-        if not found and (not self.formations or roster.loss):
+        if not found and not self.formations:
             found.append(roster.too_few(spare, self._size))
+        elif roster.loss:
+            found.append(roster.loss)
         found += [fault for formation in self.formations for fault in formation.faults]
         found += filter(None, map(weights.stalled, roster.agents.values()))
         idle = {*spare, *(seat.agent for seat in spare)}
         found += [fault for fault, _ in self._avoided if idle & {*fault.culprits}]
         found += self.router_faults.values()
-        notes = [formation.checks.workaround for formation in self.formations]
+        notes = [one.checks.workaround for one in self.formations if not one.faults]
         found += filter(None, [*notes, self._purpose.graphs_given_up])
         return list({str(fault): fault for fault in found}.values())
 
@@ -107,6 +112,7 @@ class Cell:
         faults = self.faults()
         if self._gives_up and not self.groups and (final := [f for f in faults if f.is_final]):
             self._outcome.set_exception(OperatorError(printable(str(final[0]))))
+            self._halt()
             return
         self._bulletin.post(faults)
         if (readiness := self._assess()) != self.readiness:
@@ -129,6 +135,8 @@ class Cell:
         return [seat for seat in self.roster.usable_seats() if seat not in taken]
 
     def _regroup(self) -> None:
+        for seats in (one.crew.seats for one in self.formations if one.group):
+            self._avoided = [(f, at) for f, at in self._avoided if not f.would_meet(seats)]
         loose = [formation for formation in self.formations if formation.may_be_regrouped]
         if failing := [fault for formation in loose for fault in formation.faults]:
             # With every way barred, the ways that were given up must be tried again in time.
@@ -144,7 +152,6 @@ class Cell:
                 self._avoided += [(fault, time.monotonic()) for fault in formation.faults]
                 self._end(formation, "")
         for seats in wanted:
-            self._avoided = [(f, at) for f, at in self._avoided if not f.would_meet(seats)]
             self._form(seats)
 
     def _form(self, seats: list[Seat]) -> None:
@@ -161,10 +168,8 @@ class Cell:
         if not task.cancelled() and (error := task.exception()) and not self._outcome.done():
             self._outcome.set_exception(error)
 
-    def _drop(self, agent: Agent) -> None:
+    def _drop(self, agent: Agent, loss: Fault) -> None:
         self._avoided = [(fault, at) for fault, at in self._avoided if agent not in fault.agents]
-        stopped = f"The worker on {agent.host} was stopped."
-        loss = self.roster.loss or Fault("rank-missing", [], stopped, "Start it again.")
         for formation in [one for one in self.formations if agent in one.crew.agents]:
             self._end(formation, str(loss))
 

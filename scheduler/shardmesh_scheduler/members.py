@@ -70,6 +70,7 @@ class Rank:
     ready: pb.RankReady | None = None
     troubled_at: float | None = None
     is_disconnected: bool = False
+    has_ended: bool = False
     on_result: Callable[["Rank", pb.StepResult], None] = lambda *_: None
     outbox: Mailbox[pb.JoinRankResponse] = field(default_factory=Mailbox)
 

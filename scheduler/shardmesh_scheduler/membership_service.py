@@ -115,7 +115,7 @@ class _AgentStream:
         if silence > 3 * HEARTBEAT_SECONDS:
             return (
                 f"stopped answering for {silence:.0f} s: it is frozen, or its host is cut off.",
-                f"Check {host} and its network. The worker joins again by itself if it can. Else:",
+                f"Check {host} and its network. It joins again by itself once it can.",
             )
         return (
             "closed its stream without a word: it was killed or has crashed.",
@@ -134,6 +134,7 @@ class _AgentStream:
                 state = request.rank
                 if (rank := agent.seats[state.seat].rank).generation == state.generation:
                     rank.pid = state.pid
+                    rank.has_ended = bool(state.ending)
                     if state.ending or 0 < state.limit_seconds < state.quiet_seconds:
                         rank.note_trouble()
                     self._roster.announce()

@@ -28,7 +28,7 @@ class Roster:
         self.epochs = itertools.count(1)
         self.changed = Signal()
         self.on_change: Callable[[], None] = lambda: None
-        self.on_leave: Callable[[Agent], None] = lambda _: None
+        self.on_leave: Callable[[Agent, Fault], None] = lambda *_: None
         self.loss: Fault | None = None  # how a worker was last lost, until another joins
         self._source = source_digests()
         self._skews: dict[Agent, Fault] = {}
@@ -51,10 +51,11 @@ class Roster:
         del self.agents[agent.hello.agent_id]
         self._skews.pop(agent, None)
         agent.gone.set()
-        if loss:
-            message = f"The worker with pid {agent.hello.pid} on {agent.host} {loss[0]}"
-            self.loss = Fault("rank-missing", [], message, loss[1], other_hosts=[agent.host])
-        self.on_leave(agent)
+        how, fix = loss or ("was stopped.", "Start it again.")
+        message = f"The worker with pid {agent.hello.pid} on {agent.host} {how}"
+        fault = Fault("rank-missing", [], message, fix, other_hosts=[agent.host])
+        self.loss = fault if loss else self.loss
+        self.on_leave(agent, fault)
         self.announce()
 
     def usable_seats(self) -> list[Seat]:
@@ -79,7 +80,8 @@ class Roster:
         if len(kinds) > 1:
             message += " CPUs and GPUs cannot be mixed in a group."
         command = f"shardmesh worker --scheduler {self.advertised()} --ranks {needed - joined}"
-        return self.with_loss(Fault("rank-missing", seats, message, f"Run: {command}"))
+        fix = f"On a host with a free device and the mesh token, run: {command}"
+        return self.with_loss(Fault("rank-missing", seats, message, fix))
 
     def with_loss(self, fault: Fault) -> Fault:
         if not (loss := self.loss):

@@ -14,11 +14,14 @@ from shardmesh_worker.resources import boot_id, read_setting
 
 
 def interfaces() -> list[Interface]:
-    links = psutil.net_if_stats()
+    try:
+        links = {name: link.mtu for name, link in psutil.net_if_stats().items() if link.isup}
+    except OSError:  # some sandboxes refuse to tell, and the probe will show what works
+        links = dict.fromkeys(psutil.net_if_addrs(), 0)
     found = []
     for name, addresses in psutil.net_if_addrs().items():
         device = name.partition(":")[0]  # eth0:1 is a second address of eth0
-        if not (link := links.get(device)) or not link.isup:
+        if device not in links and device != "lo":
             continue
         # psutil's own speed stops at 65,535 Mbit/s on some kernels.
         speed = read_setting(Path("/sys/class/net", device, "speed"))
@@ -26,7 +29,7 @@ def interfaces() -> list[Interface]:
             Interface(
                 name=name,
                 ip=address.address,
-                mtu=link.mtu,
+                mtu=links.get(device, 0),
                 megabits=int(speed) if speed.isdecimal() else 0,
                 is_virtual=not _has_hardware(Path("/sys/class/net", device)),
             )

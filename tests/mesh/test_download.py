@@ -1,10 +1,12 @@
 import re
 import shutil
+import threading
 
 from shardmesh_common.addresses import free_ports
 from tests.support.hub import NAME, hub_with
-from tests.support.mesh import greedy, serving
-from tests.support.processes import refusal
+from tests.support.mesh import WITH_TOKEN, Mesh, greedy, serving
+from tests.support.processes import eventually, refusal
+from tests.support.sabotage import Sabotage
 
 
 def test_a_model_downloads_once_with_progress_and_then_needs_no_hub(untied_model, tmp_path):
@@ -27,3 +29,20 @@ def test_a_model_downloads_once_with_progress_and_then_needs_no_hub(untied_model
     with serving(NAME, "-tp", 2, env=variables) as mesh:
         assert "Using the cached copy" in mesh.serve.log
         assert mesh.client.generate("the", greedy(10)).token_ids == answer
+
+
+def test_a_download_that_stands_still_is_named_but_not_cut_off(tied_model, tmp_path):
+    flows = threading.Event()
+    with (
+        hub_with(tied_model, wait_for_weights=lambda: flows.wait(60)) as (hub, sent),
+        Mesh() as mesh,
+    ):
+        env = {"HF_HUB_CACHE": str(tmp_path), "HF_ENDPOINT": hub, "HF_HUB_DOWNLOAD_TIMEOUT": "60"}
+        env |= WITH_TOKEN | {"HF_HUB_DISABLE_IMPLICIT_TOKEN": "1"}
+        mesh.start("scheduler", NAME, env=env)
+        mesh.start("worker", env=env | Sabotage(tmp_path, deadline=3).env)
+        mesh.diagnosis("phase-stalled", "while downloading the weights")
+        eventually(lambda: mesh.group().ranks[0].phase == "downloading", "the phase")
+        flows.set()
+        eventually(lambda: mesh.status().ready, "the mesh")
+        assert (mesh.status().diagnoses, sent.count("model.safetensors")) == ([], 1)

@@ -1,43 +1,171 @@
-"""Hosts on one machine: network namespaces with their own hostnames."""
+"""Hosts on one machine: each has its own network, hostname, hosts file, resolver and /dev/shm."""
 
 import contextlib
+import ctypes
 import os
+import selectors
+import shlex
 import shutil
+import socket
 import subprocess
-from typing import NamedTuple
+import tempfile
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
+from tests.support.mesh import WITH_TOKEN, Mesh
+from tests.support.processes import SHARDMESH, Service, eventually, run
 
-class Host(NamedTuple):
-    name: str
-    ip: str
+_CLONE_NEWNET = 0x40000000
+_SET_UP = """
+hostname "$1"
+mount --bind "$2/hosts" /etc/hosts
+mount --bind "$2/resolv.conf" /etc/resolv.conf
+mount -t tmpfs -o size=64m shm /dev/shm
+mount -t sysfs sysfs /sys
+ip link set lo up
+echo up
+exec cat
+"""
+
+
+class Host:
+    """It lasts as long as a process that reads a pipe from this one, so none is left behind."""
+
+    def __init__(self, name, folder):
+        self.name = name
+        self._folder = Path(tempfile.mkdtemp(dir=folder))
+        self.resolve(f"127.0.1.1 {name}")  # as Debian has it
+        self.use_name_server("127.0.0.1")
+        self._keeper = subprocess.Popen(
+            ["unshare", "--net", "--uts", "--mount", "sh", "-ec", _SET_UP, "-", name, self._folder],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+        )
+        self.pid = self._keeper.pid
+        if self._keeper.stdout.readline() != b"up\n":
+            pytest.skip("namespaces need root")
+
+    def close(self):
+        self._keeper.communicate(timeout=30)
+
+    def resolve(self, *lines):
+        (self._folder / "hosts").write_text("\n".join(["127.0.0.1 localhost", *lines, ""]))
+
+    def use_name_server(self, ip):
+        (self._folder / "resolv.conf").write_text(f"nameserver {ip}\n")
 
     def command(self, *program):
-        named = ["sh", "-c", 'hostname "$0" && exec "$@"', self.name]
-        return ["ip", "netns", "exec", self.name, "unshare", "--uts", *named, *program]
+        return ["nsenter", f"--target={self.pid}", "--net", "--uts", "--mount", *map(str, program)]
 
+    def sh(self, script):
+        subprocess.run(self.command("sh", "-ec", script), check=True, timeout=30)
 
-def _ip(arguments):
-    subprocess.run(["ip", *arguments.split()], check=True, timeout=30)
+    def output(self, *program):
+        return subprocess.check_output(self.command(*program), text=True, timeout=30)
+
+    def wait_until_up(self, interface):
+        """The kernel takes up to a second to note a link's carrier."""
+        eventually(lambda: "state UP" in self.output("ip", "link", "show", interface), interface)
+
+    def service(self, *arguments, env=None):
+        return Service(*arguments, env=WITH_TOKEN | (env or {}), command=self.command(SHARDMESH))
+
+    def run(self, *arguments, env=None):
+        return run(*arguments, env=WITH_TOKEN | (env or {}), command=self.command(SHARDMESH))
+
+    @contextlib.contextmanager
+    def rules(self, hook, *rules, kind="filter"):
+        table = f"table inet {kind}_{hook}"
+        body = "\n".join(
+            [f"{table} {{ chain c {{ type {kind} hook {hook} priority 0", *rules, "}", "}"]
+        )
+        self.sh(f"nft {shlex.quote(body)}")
+        try:
+            yield
+        finally:
+            self.sh(f"nft delete {table}")
+
+    @contextlib.contextmanager
+    def replacing(self, file, content):
+        """This host alone sees other content in the file."""
+        handle, other = tempfile.mkstemp(dir=self._folder)
+        with open(handle, "wb") as opened:
+            opened.write(content)
+        self.sh(shlex.join(["mount", "--bind", other, str(file)]))
+        try:
+            yield
+        finally:
+            self.sh(shlex.join(["umount", "--lazy", str(file)]))
+
+    def listener(self, port):
+        """A socket on this host, for a server that runs in the tests' process."""
+        with ThreadPoolExecutor(1, initializer=self._enter_network) as inside:
+            return inside.submit(socket.create_server, ("", port)).result()
+
+    def _enter_network(self):
+        """For the calling thread alone."""
+        with open(f"/proc/{self.pid}/ns/net") as network:
+            assert ctypes.CDLL(None).setns(network.fileno(), _CLONE_NEWNET) == 0
+
+    @contextlib.contextmanager
+    def published(self, port, as_port):
+        """Relay a loopback port of the tests to one of this host."""
+
+        def relay(client):
+            self._enter_network()
+            with (
+                contextlib.suppress(OSError),
+                client,
+                selectors.DefaultSelector() as ends,
+                socket.create_connection(("127.0.0.1", port)) as server,
+            ):
+                ends.register(client, selectors.EVENT_READ, server)
+                ends.register(server, selectors.EVENT_READ, client)
+                while data := (end := ends.select()[0][0]).fileobj.recv(2**16):
+                    end.data.sendall(data)
+
+        def accept():
+            with contextlib.suppress(OSError):
+                while True:
+                    threading.Thread(target=relay, args=listener.accept()[:1], daemon=True).start()
+
+        with socket.create_server(("127.0.0.1", as_port)) as listener:
+            threading.Thread(target=accept, daemon=True).start()
+            yield
+            listener.shutdown(socket.SHUT_RDWR)
 
 
 @contextlib.contextmanager
-def two_hosts():
-    """Joined by a cable whose ends have different names. Neither host's name resolves."""
-    first, second = (Host(f"host-{n}-{os.getpid()}", f"10.77.0.{n}") for n in (1, 2))
-    if not shutil.which("ip"):
-        pytest.skip("network namespaces need iproute2")
-    with contextlib.ExitStack() as cleanup:
-        for host in (first, second):
-            try:
-                _ip(f"netns add {host.name}")
-            except subprocess.CalledProcessError:
-                pytest.skip("network namespaces need root")
-            cleanup.callback(_ip, f"netns delete {host.name}")
-        _ip(f"-n {first.name} link add east type veth peer name west netns {second.name}")
-        for host, link in ((first, "east"), (second, "west")):
-            _ip(f"-n {host.name} address add {host.ip}/24 dev {link}")
-            _ip(f"-n {host.name} link set {link} up")
-            _ip(f"-n {host.name} link set lo up")
-        yield first, second
+def hosts(*names):
+    if not all(map(shutil.which, ("ip", "nft"))) or os.geteuid():
+        pytest.skip("test hosts need root, iproute2 and nftables")
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as cleanup:
+        yield [cleanup.enter_context(contextlib.closing(Host(name, folder))) for name in names]
+
+
+def cable(one, other):
+    """Each end is a host, an interface's name, and its addresses."""
+    one[0].sh(f"ip link add name {one[1]} type veth peer name {other[1]} netns {other[0].pid}")
+    for host, name, *addresses in (one, other):
+        for address in addresses:
+            host.sh(f"ip address add {address} dev {name} {'nodad' * (':' in address)}")
+        host.sh(f"ip link set {name} up")
+    for host, name, *_ in (one, other):
+        host.wait_until_up(name)
+
+
+class Cluster(Mesh):
+    """A scheduler and a router on one host, which the tests reach as they do a local mesh."""
+
+    def __init__(self, host, model, *flags, listen="0.0.0.0:50052", env=None):
+        super().__init__()
+        for port, as_port in zip((8000, 50051, 50052), self.ports, strict=True):
+            self._exits.enter_context(host.published(port, as_port))
+        self.scheduling = self.on(host, "scheduler", model, *flags, f"--listen={listen}", env=env)
+        self.on(host, "router", f"--scheduler={host.name}:50052", env=env)
+
+    def on(self, host, *arguments, env=None):
+        return self._exits.enter_context(host.service(*arguments, env=env))

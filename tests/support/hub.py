@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import http.server
 import json
+import re
 import threading
 import time
 
@@ -11,8 +12,8 @@ NAME, COMMIT = "org/model", "a1" * 20
 
 
 @contextlib.contextmanager
-def hub_with(folder):
-    """Yields the hub's address, and the names of the files that it has sent."""
+def hub_with(folder, listener=None, wait_for_weights=lambda: time.sleep(0.6)):
+    """Yields the hub's address, and the names of the files that it has sent whole."""
     sent = []
 
     class Hub(http.server.BaseHTTPRequestHandler):
@@ -22,9 +23,14 @@ def hub_with(folder):
                 files = [{"rfilename": file.name} for file in folder.iterdir()]
                 self.reply(200, json.dumps({"id": NAME, "sha": COMMIT, "siblings": files}).encode())
             elif self.path.startswith(f"/{NAME}/resolve/") and (folder / name).is_file():
+                if part := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
+                    content = (folder / name).read_bytes()
+                    self.reply(206, content[int(part[1]) : int(part[2]) + 1])
+                    return
                 if self.command == "GET":
                     sent.append(name)
-                    time.sleep(0.6 * name.endswith(".safetensors"))
+                    if name.endswith(".safetensors"):
+                        wait_for_weights()
                 self.reply(200, (folder / name).read_bytes())
             else:
                 self.reply(404, b"")
@@ -41,6 +47,9 @@ def hub_with(folder):
                 self.wfile.write(body)
 
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        if listener:
+            server.socket.close()
+            server.socket = listener
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield f"http://127.0.0.1:{server.server_port}", sent
         server.shutdown()

@@ -87,6 +87,18 @@ class Mesh:
         (only,) = self.status().groups
         return only
 
+    def diagnosis(self, code, words=""):
+        """Wait for one with this code, and with these words in its message or its fix."""
+
+        def found():
+            return [
+                one
+                for one in self.status().diagnoses
+                if one.code == code and words in f"{one.message} {one.fix}"
+            ]
+
+        return eventually(found, f"{code} with {words!r}")[0]
+
     def wait_until_ready(self):
         self.client.wait_until_ready(timeout=PATIENCE)
 

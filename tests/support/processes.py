@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 
 SHARDMESH = str(Path(sys.executable).with_name("shardmesh"))
-PATIENCE = 120  # only a failing test waits this long
+PATIENCE = 40  # only a failing test waits this long
 
 
 def environment(extra=None):
@@ -92,5 +92,6 @@ class Service:
             finally:
                 for survivor in filter(is_running, family):
                     survivor.kill()
-        print(self.log)  # pytest shows it beside a failure
-        os.unlink(self._log_file)
+        if os.path.exists(self._log_file):  # a test may end it before its mesh does
+            print(self.log)  # pytest shows it beside a failure
+            os.unlink(self._log_file)

@@ -1,35 +1,41 @@
-"""The agent's deadline, on a real process that counts for a while and then hangs."""
+"""The agent's deadline, on a real process that works for a while and then hangs."""
 
 import asyncio
 import sys
 
-from shardmesh_worker.progress import STALL_SECONDS, Activity, Progress
-from shardmesh_worker.rank_process import RankProcess
+from shardmesh_common import lifeline
+from shardmesh_worker.progress import STALL_SECONDS, Activity
+from shardmesh_worker.rank_process import RankProcess, RankSpec
 
-SLOW_THEN_STUCK = """
-import signal, sys, time
+ONE_SLOW_TENSOR_THEN_STUCK = """
+import os, signal, sys, time
 from shardmesh_worker.progress import Activity, Progress
 signal.signal(signal.SIGTERM, signal.SIG_IGN)
-progress = Progress(int(sys.argv[1]))
-for _ in range(50):
-    progress.advance(Activity.LOADING)
+Progress(int(sys.argv[2])).advance(Activity.LOADING)
+tensor = []
+for _ in range(40):
+    tensor.append(os.urandom(2**21))
     time.sleep(0.1)
-time.sleep(100)
+with open(os.environ["NCCL_DEBUG_FILE"], "w") as log:
+    print("host:1:1 [0] misc/socket.cc:1 NCCL WARN all is read", file=log)
+while True:
+    pass
 """
 
 
-def test_slow_progress_is_waited_for_and_none_is_not(monkeypatch):
+def test_slow_progress_is_waited_for_and_spinning_is_not(monkeypatch):
     monkeypatch.setitem(STALL_SECONDS, Activity.LOADING, 2)
-    progress = Progress.create()
+    monkeypatch.delenv("NCCL_DEBUG", raising=False)
+    program = [sys.executable, "-c", ONE_SLOW_TENSOR_THEN_STUCK]
+    monkeypatch.setattr(lifeline, "child_command", lambda _, *arguments: [*program, *arguments])
 
     async def supervise():
-        command = [sys.executable, "-c", SLOW_THEN_STUCK, str(progress.descriptor)]
-        process = await asyncio.create_subprocess_exec(*command, pass_fds=[progress.descriptor])
-        rank = RankProcess(process, progress)
-        ending = await rank.watch()
-        await rank.stop()
-        return ending, process.returncode
+        rank = await RankProcess(RankSpec("", "", 0, 0, "cpu", None)).start("")
+        stalled = await rank.trouble()
+        await rank.stop(gently=True)
+        return stalled, rank.state()
 
-    ending, returncode = asyncio.run(supervise())
-    assert (ending.stalled, ending.cause) == (True, "made no progress for 2 s while loading")
-    assert (progress.read()[0], returncode) == (50, -9)
+    stalled, stopped = asyncio.run(supervise())
+    assert (stalled.ending, stalled.activity, stalled.library_log) == ("", "loading", "all is read")
+    assert stalled.quiet_seconds > stalled.limit_seconds == 2
+    assert "SIGKILL" in stopped.ending

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from shardmesh_worker.devices import visible_gpus
+from shardmesh_worker.gpus import visible_entries
 from shardmesh_worker.resources import available_memory, usable_cores
 
 V1, V2 = {"proc/self/cgroup": "3:cpu,cpuacct:/a\n2:memory:/a"}, {"proc/self/cgroup": "0::/a/b"}
@@ -49,4 +49,4 @@ def test_memory_is_the_limit_less_what_cannot_be_dropped(tmp_path):
     [(None, 4), ("", 0), ("-1", 0), ("3, 1", 2), ("0,9,1", 1), ("GPU-ab,GPU-cd", 2)],
 )
 def test_visible_gpus(mask, count):
-    assert visible_gpus(4, mask) == count
+    assert len(visible_entries(4, mask)) == count

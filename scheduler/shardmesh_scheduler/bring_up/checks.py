@@ -1,5 +1,6 @@
 """The stages that need no model. `shardmesh doctor` runs these very ones."""
 
+import asyncio
 import logging
 from collections.abc import Callable
 
@@ -12,6 +13,7 @@ from shardmesh_scheduler.bring_up.ladder import Ladder
 from shardmesh_scheduler.members import Agent, Seat
 
 _log = logging.getLogger(__name__)
+_FACTS_SECONDS = 15
 
 
 class Checks:
@@ -24,9 +26,7 @@ class Checks:
     async def compare(self) -> None:
         crew = self._crew
         crew.enter(Stage.COMPARING)
-        answers = await together(*(agent.ask(facts=pb.Nothing()) for agent in crew.agents))
-        for agent, answer in zip(crew.agents, answers, strict=True):
-            agent.facts = answer.facts
+        await together(*map(_refresh_facts, crew.agents))
         require_none(skew.between_hosts(crew.agents, crew.kind) + devices.locked(crew.seats))
 
     async def probe(self) -> None:
@@ -37,11 +37,10 @@ class Checks:
         earlier, self.endpoints = self.endpoints, await probing.probe(crew.agents, crew.kind)
         for seat in crew.seats:
             seat.interface = self.endpoints[seat.agent].interface.name
-        if len(crew.agents) > 1 and earlier != self.endpoints:
+        if len({agent.facts.network_id for agent in crew.agents}) > 1 and earlier != self.endpoints:
             for agent, endpoint in self.endpoints.items():
-                _log.info(
-                    "%s uses %s (%s)", agent.host, endpoint.interface.name, endpoint.interface.ip
-                )
+                chosen = endpoint.interface
+                _log.info("%s uses %s (%s)", agent.host, chosen.name, chosen.ip)
 
     async def trial(self, template: Callable[[Seat], pb.Assignment]) -> None:
         """NCCL reads its settings once, so each further try needs new ranks."""
@@ -53,10 +52,12 @@ class Checks:
                 if not failed.faults[0].code.startswith("collective-"):
                     raise
                 self.workaround = fault = self._ladder.descend(failed.faults[0])
-                if fault.is_final:
+                if not self._ladder.step:
                     self.workaround = None
                     raise Failed(fault) from None
                 crew.renew()
+                crew.roster.announce()
+                await asyncio.sleep(0)  # so that the log has the fault before the next try
             else:
                 self.workaround = self._ladder.outcome()
                 return
@@ -87,3 +88,12 @@ class Checks:
             seat.rank.tell(assignment=place)
             await crew.until(lambda: first.rendezvous or len(crew.seats) == 1)
         await crew.until_all(lambda rank: rank.trial)
+
+
+async def _refresh_facts(agent: Agent) -> None:
+    try:
+        agent.facts = (await asyncio.wait_for(agent.ask(facts=pb.Nothing()), _FACTS_SECONDS)).facts
+    except TimeoutError:
+        message = f"The worker on {agent.host} has not described its host in {_FACTS_SECONDS} s."
+        fix = "Check there that nvidia-smi answers, and the disk that Shardmesh is installed on."
+        raise Failed(Fault("phase-stalled", [agent], message, fix)) from None

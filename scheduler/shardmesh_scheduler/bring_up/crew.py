@@ -103,7 +103,8 @@ class Crew:
         move_together = Stage.TRIAL <= self.stage <= Stage.WARMING
         if inquest.is_false_alarm(witnesses, move_together=move_together):
             for rank in suspects:
-                rank.troubled_at = rank.troubled_at if rank.is_disconnected else None
+                if not (rank.is_disconnected or rank.has_ended):  # while it was examined
+                    rank.troubled_at = None
             self.roster.announce()
             return
         for seconds in _AWAIT_CAUSE_SECONDS:

@@ -21,7 +21,7 @@ _RECHECK_SECONDS = 2
 _LONGEST_PAUSE_SECONDS = 15
 _HOPELESS_AFTER_TRIES = 3
 # These may not happen again, so new ranks in the same seats are worth a few tries.
-_PASSING = ("rank-crashed", "phase-stalled", "collective-stalled")
+_PASSING = ("rank-crashed", "phase-stalled", "collective-stalled", "collective-wrong")
 
 
 @dataclass
@@ -57,7 +57,7 @@ class Formation:
     def may_be_regrouped(self) -> bool:
         """Little would be lost by it."""
         has_begun = self.crew.stage > Stage.STARTING or self.checks.workaround
-        return not has_begun or any(fault.code not in _PASSING for fault in self.faults)
+        return not has_begun or any(f.is_final or f.code not in _PASSING for f in self.faults)
 
     async def run(self) -> None:
         while True:

@@ -98,7 +98,7 @@ def _failure(one: Witness, witnesses: Sequence[Witness]) -> Fault:
     state, seat = one.state, one.seat
     error = state.error
     if not error.code:
-        message = f"{one} {state.ending.rstrip('.')}, in the phase {one.phase}.{_evidence(one)}"
+        message = f"{one}, in the phase {one.phase}, {state.ending.rstrip('.')}.{_evidence(one)}"
         fix = f"New ranks are started. If it recurs, read the worker's log on {seat.host}."
         if state.is_mistake:
             message, fix = f"{one} cannot start.", error.message
@@ -152,7 +152,7 @@ def _collective(inside: Sequence[Witness]) -> Fault:
     return Fault(
         "collective-stalled",
         [other.seat for other in inside],
-        f"A collective of rank {ranks} {event}.{_evidence(witness)}",
+        f"A collective of ranks {ranks} {event}.{_evidence(witness)}",
         _COLLECTIVE_FIXES[one.seat.kind],
     )
 

@@ -86,18 +86,18 @@ class Ladder:
         return {self.step.variable: self.step.value} if self.step else {}
 
     def descend(self, fault: Fault) -> Fault:
-        """What to say now. It is final when no step is left, and then the ladder starts over."""
+        """What to say now. With no step left, `step` becomes None and the ladder starts over."""
         first = self._first_fault = self._first_fault or fault
         self._failed += [self.step] if self.step else []
         left = [step for step in workarounds(self._seats) if step not in self._failed]
         if left:
             self.step = left[0]
             return replace(first, fix=f"Wait: new ranks are trying {self.step}.")
-        message = first.message
         if self._failed:
-            message += f" It also failed under {listed(self._failed)}, each tried alone."
+            tried = f"It also failed under {listed(self._failed)}, each tried alone."
+            first = replace(first, message=f"{first.message} {tried}", is_final=True)
         self._first_fault, self._failed, self.step = None, [], None
-        return replace(first, message=message, is_final=True)
+        return first
 
     def outcome(self) -> Fault | None:
         """After a trial has passed: what was worked around, if anything."""

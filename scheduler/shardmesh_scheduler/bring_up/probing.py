@@ -7,6 +7,7 @@ from shardmesh_common.tasks import together
 from shardmesh_protos.v1 import membership_pb2 as pb
 from shardmesh_protos.v1.hosts_pb2 import (
     PROBE_OUTCOME_NO_ROUTE,
+    PROBE_OUTCOME_SILENT,
     Interface,
     ProbeResult,
     ProbeTarget,
@@ -36,9 +37,10 @@ async def probe(agents: Sequence[Agent], kind: str) -> dict[Agent, Endpoint]:
 
     for seconds in _CONNECT_SECONDS:
         probes = {} if is_alone else await _dial_all(agents, offered, seconds)
-        if chosen := interfaces.choose(hosts, offered, probes):
+        chosen = interfaces.choose(hosts, offered, probes)
+        if chosen or all(result.outcome != PROBE_OUTCOME_SILENT for result in probes.values()):
             break
-    else:
+    if not chosen:
         raise Failed(*network_faults.explain(agents, offered, probes, kind))
     endpoints = {}
     for index, (agent, interface) in enumerate(zip(agents, chosen, strict=True)):

@@ -9,12 +9,11 @@ from shardmesh_common.wording import listed
 from shardmesh_scheduler.bring_up.fault import Fault
 from shardmesh_scheduler.members import Agent, Seat
 
-_EVERYWHERE = ("TORCH_DISTRIBUTED_DEBUG",)  # DETAIL adds a collective before each one
 # Those that name a host's own hardware, such as NCCL_IB_HCA or NCCL_P2P_LEVEL, may differ.
 _AGREED_VARIABLES = {
-    "cpu": (*_EVERYWHERE, "GLOO_DEVICE_TRANSPORT", "TORCH_GLOO_LAZY_INIT"),
+    "cpu": ("GLOO_DEVICE_TRANSPORT", "TORCH_GLOO_LAZY_INIT"),
     "cuda": (
-        *_EVERYWHERE,
+        "TORCH_DISTRIBUTED_DEBUG",  # DETAIL adds a collective before each one
         *("NCCL_ALGO", "NCCL_PROTO", "NCCL_BUFFSIZE", "NCCL_NTHREADS", "NCCL_CROSS_NIC"),
         *("NCCL_MIN_NCHANNELS", "NCCL_MAX_NCHANNELS", "NCCL_NVLS_ENABLE", "NCCL_COLLNET_ENABLE"),
         *("NCCL_NET", "NCCL_IB_DISABLE", "NCCL_IB_QPS_PER_CONNECTION", "NCCL_SOCKET_FAMILY"),

@@ -44,10 +44,11 @@ def differences(copies: Copies, approved: Copies, location: str) -> list[Fault]:
         return damaged
     hashes = [dict(copy.hashes) for copy in copies.values()]
 
-    def trust(agent: Agent) -> tuple[int, bool, bool]:
+    def trust(agent: Agent) -> tuple[bool, int, bool, bool]:
         copy = copies[agent]
         is_here = agent.host == socket.gethostname()
-        return hashes.count(dict(copy.hashes)), copy.folder == location, is_here
+        votes = hashes.count(dict(copy.hashes))
+        return agent.has_right_weights, votes, copy.folder == location, is_here
 
     model = next(iter(approved), None) or max(copies, key=trust)
     right = (copies | approved)[model]

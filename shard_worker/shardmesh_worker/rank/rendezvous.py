@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import os
 import socket
 from collections.abc import Iterator
 from datetime import timedelta
@@ -16,7 +17,7 @@ from shardmesh_worker.progress import COLLECTIVE_SECONDS
 
 def open_store(place: Assignment, listener: socket.socket | None) -> Any:
     """Rank 0 brings the listener. Left to itself, the store would listen on every interface."""
-    with _without_dns():
+    with _without_dns(), _without_warnings():
         return dist.TCPStore(  # type: ignore[attr-defined]
             *Address.parse(place.rendezvous, "The rendezvous"),
             world_size=place.size,
@@ -46,3 +47,16 @@ def _without_dns() -> Iterator[None]:
         yield
     finally:
         fields[1] = tries
+
+
+@contextlib.contextmanager
+def _without_warnings() -> Iterator[None]:
+    """It would warn of that missing name, and be taken for the cause of whatever fails next."""
+    kept = os.dup(2)
+    with open(os.devnull, "wb") as nowhere:
+        os.dup2(nowhere.fileno(), 2)
+    try:
+        yield
+    finally:
+        os.dup2(kept, 2)
+        os.close(kept)

@@ -25,7 +25,7 @@ def verify(group: Group, device: torch.device, progress: Progress) -> None:
         # Whole numbers, whose sum is exact in any order. They are made and compared on the CPU.
         pattern = (torch.arange(count) % 251 + 1).float()
         total = (pattern * (group.rank + 1)).to(device)
-        group.all_reduce(total)
+        group.all_reduce(total[None])
         _compare("all-reduce", total.cpu(), pattern * (group.size * (group.size + 1) // 2))
         progress.advance(Activity.CONNECTING)
     part = torch.arange(_SMALL).float()
@@ -48,7 +48,7 @@ def measure(group: Group, device: torch.device) -> dict[str, float]:
 
 def _time_all_reduce(group: Group, device: torch.device, count: int, runs: int) -> float:
     """The slowest rank's median, so that every rank decides alike what to measure next."""
-    values, times = torch.zeros(count, device=device), []
+    values, times = torch.zeros((1, count), device=device), []
     for _ in range(runs):
         started = time.perf_counter()
         group.all_reduce(values)

@@ -1,0 +1,120 @@
+"""Python runs this at its start, in the processes that a test gives a Sabotage's variables.
+
+gpus       what NVML reports. Ranks that are given such a GPU compute on the CPU.
+deadline   the seconds that a rank may go without progress, once it has imported torch
+trial      "stall" or "wrong": what all-reduces do, unless the variable `cure` has been set
+capture    "stall" or "crash": what graph capture does, unless it has been given up
+load       "slow", "stall", "crash" or "out-of-memory": how rank 1 loads
+"""
+
+import dataclasses
+import json
+import os
+import sys
+import time
+from pathlib import Path
+from types import SimpleNamespace
+
+
+def orders():
+    return json.loads(Path(os.environ["SABOTAGE"]).read_text())
+
+
+def stand_still():
+    time.sleep(600)
+
+
+def fake_nvml():
+    import pynvml
+
+    from shardmesh_worker import devices
+
+    def unsupported(*_):
+        raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
+
+    for name in [name for name in vars(pynvml) if name.startswith(("nvmlDevice", "nvmlSystem"))]:
+        setattr(pynvml, name, unsupported)
+    pynvml.nvmlInit = pynvml.nvmlShutdown = lambda: None
+    pynvml.nvmlDeviceGetCount = lambda: len(orders()["gpus"])
+    pynvml.nvmlDeviceGetHandleByIndex = lambda index: orders()["gpus"][index]
+    pynvml.nvmlDeviceGetUUID = lambda gpu: gpu["uuid"]
+    pynvml.nvmlDeviceGetComputeMode = lambda gpu: 3 * gpu["exclusive"]
+    pynvml.nvmlDeviceGetMemoryInfo = lambda gpu: SimpleNamespace(total=80 * 2**30, free=gpu["free"])
+    pynvml.nvmlDeviceGetComputeRunningProcesses = lambda gpu: [
+        SimpleNamespace(pid=pid, usedGpuMemory=None) for pid in gpu["holders"]
+    ]
+    real = devices.torch_versions
+    devices.torch_versions = lambda: real() | {"cuda": "13.0"}
+
+
+def sabotage_agent():
+    import shardmesh_cli  # noqa: F401 (it sets variables for gRPC)
+    from shardmesh_worker.progress import STALL_SECONDS, Activity
+
+    if "gpus" in orders():
+        fake_nvml()
+    if seconds := orders().get("deadline"):
+        STALL_SECONDS.update(dict.fromkeys(STALL_SECONDS.keys() - {Activity.IMPORTING}, seconds))
+
+
+def sabotage_rank():
+    import torch
+
+    from shardmesh_protos.v1.membership_pb2 import Phase
+    from shardmesh_worker.progress import Activity
+    from shardmesh_worker.rank import life
+
+    live, connect, prepare = life.live, life._connect, life.prepare
+
+    def connect_badly(*arguments):
+        group = connect(*arguments)
+        fault, all_reduce = orders().get("trial"), group.all_reduce
+
+        def deliver_badly(x):
+            if fault == "stall":
+                stand_still()
+            all_reduce(x)
+            x[0, -1] += group.rank
+
+        if fault and orders().get("cure", "") not in os.environ:
+            group.all_reduce = deliver_badly
+        return group
+
+    def load_badly(fault, group, progress):
+        if group.rank == 0:
+            if fault == "crash":  # it fails too, for having lost its peer
+                group.all_gather(torch.zeros(1))
+        elif fault == "slow":
+            for _ in range(10 * orders()["deadline"]):
+                progress.advance(Activity.LOADING)
+                time.sleep(0.2)
+        elif fault == "stall":
+            stand_still()
+        elif fault == "crash":
+            raise OSError("the disk is on fire")
+        else:
+            raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB.")
+
+    def prepare_badly(spec, place, group, link, progress):
+        send, capture = link.send, orders().get("capture")
+
+        def send_after_capture(**message):
+            if "ready" in message and capture and not place.settings.enforce_eager:
+                send(phase=Phase(name="capturing"))
+                with progress.counting_as(Activity.CAPTURING):
+                    stand_still() if capture == "stall" else os.abort()
+            send(**message)
+
+        link.send = send_after_capture
+        if fault := orders().get("load"):
+            load_badly(fault, group, progress)
+        return prepare(spec, place, group, link, progress)
+
+    life.live = lambda spec, progress: live(dataclasses.replace(spec, device="cpu"), progress)
+    life._connect, life.prepare = connect_badly, prepare_badly
+
+
+if "shardmesh_worker.rank" in sys.orig_argv:
+    sabotage_rank()
+elif {"worker", "doctor", "plan"} & {*sys.orig_argv}:
+    sabotage_agent()

@@ -1,0 +1,209 @@
+"""The choices of bring-up, over facts as hosts report them."""
+
+import os
+
+import pytest
+
+from shardmesh_protos.v1 import hosts_pb2 as pb
+from shardmesh_protos.v1.membership_pb2 import AgentHello, RankHello, RankState
+from shardmesh_protos.v1.status_pb2 import Diagnosis
+from shardmesh_scheduler.bring_up import devices, inquest, interfaces, ladder, skew, weights
+from shardmesh_scheduler.bring_up.fault import Fault
+from shardmesh_scheduler.bring_up.placement import place
+from shardmesh_scheduler.members import Agent
+from shardmesh_worker.hashes import file_hash
+from shardmesh_worker.variables import relevant_variables
+
+
+def agent(host, ranks=1, kind="cuda", **facts):
+    names = [f"cuda:{index}" if kind == "cuda" else kind for index in range(ranks)]
+    return Agent(AgentHello(host=host, devices=names, facts=pb.HostFacts(**facts)), "127.0.0.1")
+
+
+def seats(*agents):
+    return [seat for one in agents for seat in one.seats]
+
+
+def gpu_server(number, **facts):
+    """Containers on the host's network, a slow network for management, and a fast one."""
+    found = [
+        ("lo", "127.0.0.1", 0, True),
+        ("br-5f2c", "172.18.0.1", 10_000, True),
+        ("docker0", "172.17.0.1", 10_000, True),
+        ("eno1", f"10.0.0.{number}", 1_000, False),
+        (f"ens{number}f0", f"192.168.5.{number}", 100_000, False),
+        (f"ens{number}f0", f"fd00::{number}", 100_000, False),
+    ]
+    made = [pb.Interface(name=n, ip=ip, megabits=m, is_virtual=v) for n, ip, m, v in found]
+    return pb.HostFacts(interfaces=made, **facts)
+
+
+def chosen(hosts, silent=()):
+    """The chosen addresses, and the first host's variables for NCCL."""
+    offered = [interfaces.offers(host, "cuda", is_alone=False) for host in hosts]
+    probes = {
+        (source, target, one.ip): pb.ProbeResult(
+            outcome=pb.PROBE_OUTCOME_SILENT
+            if one.is_virtual or (source, one.ip) in silent
+            else pb.PROBE_OUTCOME_PASSED,
+            source_ip=f"{one.ip[:-1]}{source + 1}",
+            bytes_per_second=100e6,
+        )
+        for target, own in enumerate(offered)
+        for one in own
+        for source in range(len(hosts))
+        if source != target
+    }
+    if not (picks := interfaces.choose(hosts, offered, probes)):
+        return None
+    passed = interfaces.reached(0, offered[0], probes)
+    return [pick.ip for pick in picks], interfaces.nccl_variables(hosts[0], picks[0], passed)
+
+
+def test_report_5_nccl_is_pinned_to_the_fastest_interface():
+    assert chosen([gpu_server(1), gpu_server(2)]) == (
+        ["192.168.5.1", "192.168.5.2"],
+        {"NCCL_SOCKET_IFNAME": "=ens1f0", "NCCL_SOCKET_FAMILY": "AF_INET"},
+    )
+
+
+def test_an_address_counts_only_if_every_peer_reaches_it():
+    hosts = [gpu_server(number) for number in (1, 2, 3)]
+    assert chosen(hosts, {(2, "192.168.5.1")})[0] == ["fd00::1", "fd00::2", "fd00::3"]
+    assert chosen(hosts, {(2, "192.168.5.1"), (0, "fd00::2")})[0][0] == "10.0.0.1"
+    assert not chosen(hosts, {(2, "192.168.5.1"), (1, "10.0.0.1"), (0, "fd00::2")})
+
+
+@pytest.mark.parametrize(
+    ("pattern", "ip", "override"),
+    [
+        ("eno", "10.0.0.1", None),
+        ("=eno1,ens1f0", "192.168.5.1", None),
+        ("^docker,lo", "192.168.5.1", "=ens1f0"),  # which leaves a bridge in
+        ("^=ens1f0", "10.0.0.1", "=eno1"),
+    ],
+)
+def test_the_operators_interfaces_are_respected_and_checked(pattern, ip, override):
+    ips, variables = chosen(
+        [gpu_server(1, variables={"NCCL_SOCKET_IFNAME": pattern}), gpu_server(2)]
+    )
+    assert (ips[0], variables.get("NCCL_SOCKET_IFNAME")) == (ip, override)
+
+
+def test_an_exact_name_is_no_prefix():
+    host = gpu_server(1, variables={"NCCL_SOCKET_IFNAME": "=eno"})
+    assert interfaces.offers(host, "cuda", is_alone=True) == []
+
+
+@pytest.mark.parametrize(
+    ("agents", "steps"),
+    [
+        ([agent("a", 2)], "P2P_LEVEL P2P_DISABLE SHM_DISABLE"),
+        ([agent("a", 2, variables={"NCCL_P2P_DISABLE": "1"})], "SHM_DISABLE"),
+        ([agent("a", rdma_devices=["mlx5_0"]), agent("b")], "IB_DISABLE"),
+        ([agent("a", variables={"NCCL_HOSTID": one}) for one in "12"], ""),
+        ([agent("a", 2, "cpu")], ""),
+    ],
+)
+def test_only_settings_that_can_help_are_tried(agents, steps):
+    assert [step.variable[5:] for step in ladder.workarounds(seats(*agents))] == steps.split()
+
+
+def test_skew_is_what_must_agree_and_blames_the_minority():
+    def host(name, torch="2.13.0+cu130", **variables):
+        return agent(name, versions={"torch": torch}, variables=variables)
+
+    alike = [host("a", NCCL_HOSTID="1", NCCL_IB_DISABLE="0"), host("b", "2.13.0", NCCL_IB_HCA="x")]
+    assert skew.between_hosts(alike, "cuda") == []
+    hosts = [host("odd", NCCL_ALGO="Tree"), *alike]
+    (fault,) = skew.between_hosts(hosts, "cuda")
+    assert fault.message == "NCCL_ALGO is Tree on odd and unset on a."
+    assert fault.fix.startswith("On odd") and fault.fix.endswith("unset NCCL_ALGO")
+    assert skew.between_hosts(hosts, "cpu") == []
+    for seat, version in zip(seats(*alike), ["2.28.9", "2.21.5"], strict=True):
+        seat.rank.hello = RankHello(nccl=version)
+    assert "2.28.9 on a and 2.21.5 on b" in skew.between_libraries(seats(*alike))[0].message
+
+
+def test_nccls_own_file_counts_and_the_environment_beats_it(tmp_path):
+    (tmp_path / ".nccl.conf").write_text(
+        "# NCCL_NET=IB\nNCCL_SOCKET_IFNAME==ib0\r\nNCCL_ALGO=Tree\n"
+    )
+    found = relevant_variables({"HOME": str(tmp_path), "NCCL_ALGO": "Ring"})
+    assert (found["NCCL_SOCKET_IFNAME"], found["NCCL_ALGO"]) == ("=ib0", "Ring")
+    assert "NCCL_NET" not in found
+
+
+def test_a_shared_gpu_is_no_fault_under_mps_or_another_host_id():
+    card = pb.Gpu(uuid="GPU-a", compute_mode="exclusive")
+    card.holders.add(pid=7, name="nvidia-cuda-mps-server")
+    workers = [agent("a", gpus=[card], variables={"NCCL_HOSTID": one}) for one in "121"]
+    assert list(devices.taken_twice(seats(*workers))) == workers[2].seats
+    assert devices.locked(seats(*workers)) == []
+
+
+def test_groups_prefer_one_host_and_go_round_a_bad_one():
+    def hosts(groups):
+        return ["".join(seat.host for seat in group) for group in groups]
+
+    assert hosts(place(seats(agent("a", 1), agent("b", 3), agent("c", 2)), 2, [])) == [
+        "bb",
+        "cc",
+        "ab",
+    ]
+    assert hosts(place(seats(agent("a"), agent("b", kind="cpu")), 2, [])) == []
+    a, b, c = map(agent, "abc")
+    cut_off = [Fault("peer-unreachable", [a, other], "", "") for other in (b, c)]
+    assert hosts(place(seats(a, b, c), 2, cut_off)) == ["bc"]
+    assert hosts(place(seats(a, b), 2, cut_off)) == ["ab"]
+
+
+def test_the_majoritys_weights_are_right_unless_a_group_has_loaded_others():
+    a, b, c, d = map(agent, ["a", "b; reboot", "c", "d"])
+    copies = {
+        host: pb.WeightsCopy(folder="/my model", hashes={"same": "0", "w": digest})
+        for host, digest in {a: "1", b: "2", c: "2"}.items()
+    }
+    (fault,) = weights.differences(copies, {}, "")
+    assert fault.culprits == [a]
+    assert fault.fix.endswith("scp -- 'b; reboot:/my model/w' '/my model'")
+    assert [f.culprits for f in weights.differences(copies, {d: copies[a]}, "")] == [[b], [c]]
+
+
+def test_a_hash_is_cached_until_the_file_changes_even_with_its_time_set_back(tmp_path):
+    file, reads = tmp_path / "weights", []
+    file.write_bytes(b"one")
+    first, before = file_hash(file, reads.append), file.stat()
+    assert (file_hash(file, reads.append), reads) == (first, [3])
+    while file.stat().st_ctime_ns == before.st_ctime_ns:  # the clock of files ticks coarsely
+        file.write_bytes(b"two")
+    os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert file_hash(file, reads.append) != first
+
+
+def witnesses(*states):
+    found = []
+    for number, (seat, state) in enumerate(zip(agent("a", len(states)).seats, states, strict=True)):
+        seat.rank.troubled_at = number + 1
+        found.append(inquest.Witness(number, seat, RankState(**state)))
+    return found
+
+
+def test_the_first_to_fail_is_named_though_its_victim_was_heard_of_first():
+    error = Diagnosis(message="Connection closed by peer")
+    victim = {"ending": "failed", "error": error, "activity": "waiting for peers"}
+    killed = {"ending": "was killed", "activity": "waiting for peers"}
+    assert inquest.verdict(witnesses(victim, killed)).message.startswith("Rank 1 ")
+    assert not inquest.is_clear(witnesses(victim, {"activity": "computing"}))
+    alone = inquest.verdict(witnesses(victim | {"library_log": "no bus id"}, victim))
+    assert alone.code == "collective-stalled"
+    assert "Connection closed by peer. NCCL warned: no bus id." in alone.message
+
+
+def test_a_rank_may_wait_for_a_peer_that_still_moves():
+    waiting = {"activity": "waiting for peers", "quiet_seconds": 26, "limit_seconds": 25}
+    moving = {"activity": "computing", "quiet_seconds": 3, "limit_seconds": 25}
+    assert inquest.is_false_alarm(witnesses(waiting, moving), move_together=True)
+    both = witnesses(waiting | {"quiet_seconds": 40}, moving | {"quiet_seconds": 26})
+    assert not inquest.is_false_alarm(both, move_together=True)
+    assert inquest.verdict(both).message.startswith("Rank 1 ")
