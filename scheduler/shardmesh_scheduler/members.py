@@ -10,6 +10,7 @@ from typing import Any
 from shardmesh_common.tasks import Mailbox
 from shardmesh_protos.v1 import membership_pb2 as pb
 from shardmesh_protos.v1.hosts_pb2 import Gpu
+from shardmesh_protos.v1.questions_pb2 import Answer, Question
 
 
 class Agent:
@@ -24,7 +25,7 @@ class Agent:
         self.gone = asyncio.Event()
         self.seats = [Seat(self, index, device) for index, device in enumerate(hello.devices)]
         self._question_ids = itertools.count()
-        self._open_questions: dict[int, asyncio.Future[pb.Answer]] = {}
+        self._open_questions: dict[int, asyncio.Future[Answer]] = {}
 
     @property
     def build(self) -> object:
@@ -38,9 +39,9 @@ class Agent:
     def tell(self, **message: Any) -> None:
         self.outbox.put(pb.JoinAgentResponse(**message))
 
-    async def ask(self, **topic: Any) -> pb.Answer:
+    async def ask(self, **topic: Any) -> Answer:
         """An agent bounds its own work, and one that falls silent is dropped with its group."""
-        question = pb.Question(id=next(self._question_ids), **topic)
+        question = Question(id=next(self._question_ids), **topic)
         answer = self._open_questions[question.id] = asyncio.Future()
         self.tell(question=question)
         try:
@@ -48,7 +49,7 @@ class Agent:
         finally:
             del self._open_questions[question.id]
 
-    def hear(self, answer: pb.Answer) -> None:
+    def hear(self, answer: Answer) -> None:
         if (waiting := self._open_questions.get(answer.id)) and not waiting.done():
             waiting.set_result(answer)
 

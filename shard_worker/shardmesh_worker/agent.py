@@ -22,6 +22,7 @@ from shardmesh_common.tasks import Mailbox, in_background, together
 from shardmesh_protos.v1 import membership_pb2 as pb
 from shardmesh_protos.v1.hosts_pb2 import HostFacts
 from shardmesh_protos.v1.membership_pb2_grpc import MembershipStub
+from shardmesh_protos.v1.questions_pb2 import Answer, Nothing, Question
 from shardmesh_worker import probe
 from shardmesh_worker.facts import host_facts, host_warnings
 from shardmesh_worker.model_copy import ModelCopy
@@ -92,7 +93,7 @@ class _Membership:
                 self._failure.result()
             listening.result()
         except (asyncio.CancelledError, Reinstalled, CheckedUp):
-            self._send(goodbye=pb.Nothing())
+            self._send(goodbye=Nothing())
             await asyncio.wait([self._spawn(call.code())], timeout=_GOODBYE_SECONDS)
             raise
         finally:
@@ -157,8 +158,8 @@ class _Membership:
         if welcome.HasField("model"):
             self._spawn(self._copy.inspect(with_hashes=False))  # download while peers join
 
-    async def _answer(self, question: pb.Question) -> None:
-        answer = pb.Answer(id=question.id)
+    async def _answer(self, question: Question) -> None:
+        answer = Answer(id=question.id)
         match question.WhichOneof("topic"):
             case "facts":
                 await together(*(seat.settled() for seat in self._seats))
@@ -187,7 +188,7 @@ class _Membership:
     async def _beat(self) -> None:
         while True:
             await asyncio.sleep(HEARTBEAT_SECONDS)
-            self._send(heartbeat=pb.Nothing())
+            self._send(heartbeat=Nothing())
 
     def _send(self, **message: Any) -> None:
         self._outbox.put(pb.JoinAgentRequest(**message))

@@ -12,7 +12,7 @@ import psutil
 
 from shardmesh_common import lifeline
 from shardmesh_common.credentials import TOKEN_VARIABLE
-from shardmesh_protos.v1.membership_pb2 import RankState
+from shardmesh_protos.v1.questions_pb2 import RankState
 from shardmesh_worker import traces
 from shardmesh_worker.progress import STALL_SECONDS, STEP_STALL_SECONDS, Activity, Progress
 from shardmesh_worker.variables import relevant_variables

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from shardmesh_common.lifeline import describe_exit
 from shardmesh_common.tasks import Signal, forever, race
-from shardmesh_protos.v1.membership_pb2 import RankState
+from shardmesh_protos.v1.questions_pb2 import RankState
 from shardmesh_worker.rank_process import RankProcess, RankSpec
 
 _log = logging.getLogger(__name__)

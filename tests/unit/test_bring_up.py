@@ -5,7 +5,8 @@ import os
 import pytest
 
 from shardmesh_protos.v1 import hosts_pb2 as pb
-from shardmesh_protos.v1.membership_pb2 import AgentHello, RankHello, RankState
+from shardmesh_protos.v1.membership_pb2 import AgentHello, RankHello
+from shardmesh_protos.v1.questions_pb2 import RankState
 from shardmesh_protos.v1.status_pb2 import Diagnosis
 from shardmesh_scheduler.bring_up import devices, inquest, interfaces, ladder, skew, weights
 from shardmesh_scheduler.bring_up.fault import Fault

@@ -8,6 +8,7 @@ from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
 from shardmesh_protos.v1 import hosts_pb2 as _hosts_pb2
+from shardmesh_protos.v1 import questions_pb2 as _questions_pb2
 from shardmesh_protos.v1 import status_pb2 as _status_pb2
 from shardmesh_protos.v1 import tokens_pb2 as _tokens_pb2
 import builtins as _builtins
@@ -42,19 +43,19 @@ class JoinAgentRequest(_message.Message):
         """What it is doing with the weights."""
 
     @_builtins.property
-    def rank(self) -> Global___RankState:
+    def rank(self) -> _questions_pb2.RankState:
         """A rank has started, has ended unasked, or is past its deadline."""
 
     @_builtins.property
-    def answer(self) -> Global___Answer:
+    def answer(self) -> _questions_pb2.Answer:
         """The answer to a question."""
 
     @_builtins.property
-    def heartbeat(self) -> Global___Nothing:
+    def heartbeat(self) -> _questions_pb2.Nothing:
         """Sent every few seconds, so that a frozen worker can be told from a killed one."""
 
     @_builtins.property
-    def goodbye(self) -> Global___Nothing:
+    def goodbye(self) -> _questions_pb2.Nothing:
         """It was told to stop."""
 
     def __init__(
@@ -62,10 +63,10 @@ class JoinAgentRequest(_message.Message):
         *,
         hello: Global___AgentHello | None = ...,
         phase: Global___Phase | None = ...,
-        rank: Global___RankState | None = ...,
-        answer: Global___Answer | None = ...,
-        heartbeat: Global___Nothing | None = ...,
-        goodbye: Global___Nothing | None = ...,
+        rank: _questions_pb2.RankState | None = ...,
+        answer: _questions_pb2.Answer | None = ...,
+        heartbeat: _questions_pb2.Nothing | None = ...,
+        goodbye: _questions_pb2.Nothing | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["answer", b"answer", "goodbye", b"goodbye", "heartbeat", b"heartbeat", "hello", b"hello", "message", b"message", "phase", b"phase", "rank", b"rank"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
@@ -76,23 +77,6 @@ class JoinAgentRequest(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType_message) -> _WhichOneofReturnType_message | None: ...
 
 Global___JoinAgentRequest: _TypeAlias = JoinAgentRequest  # noqa: Y015
-
-@_typing.final
-class Nothing(_message.Message):
-    """Says all by being there."""
-
-    DESCRIPTOR: _descriptor.Descriptor
-
-    def __init__(
-        self,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___Nothing: _TypeAlias = Nothing  # noqa: Y015
 
 @_typing.final
 class AgentHello(_message.Message):
@@ -217,74 +201,6 @@ class Phase(_message.Message):
 Global___Phase: _TypeAlias = Phase  # noqa: Y015
 
 @_typing.final
-class RankState(_message.Message):
-    """A rank's process, as its agent sees it."""
-
-    DESCRIPTOR: _descriptor.Descriptor
-
-    SEAT_FIELD_NUMBER: _builtins.int
-    GENERATION_FIELD_NUMBER: _builtins.int
-    PID_FIELD_NUMBER: _builtins.int
-    ENDING_FIELD_NUMBER: _builtins.int
-    ERROR_FIELD_NUMBER: _builtins.int
-    IS_MISTAKE_FIELD_NUMBER: _builtins.int
-    ACTIVITY_FIELD_NUMBER: _builtins.int
-    QUIET_SECONDS_FIELD_NUMBER: _builtins.int
-    LIMIT_SECONDS_FIELD_NUMBER: _builtins.int
-    IS_STOPPED_FIELD_NUMBER: _builtins.int
-    STACK_FIELD_NUMBER: _builtins.int
-    LIBRARY_LOG_FIELD_NUMBER: _builtins.int
-    seat: _builtins.int
-    """The index of its seat."""
-    generation: _builtins.int
-    """Counts the seat's processes."""
-    pid: _builtins.int
-    """The process."""
-    ending: _builtins.str
-    """How it ended, to follow its name in a sentence. Empty while it runs."""
-    is_mistake: _builtins.bool
-    """Only the operator can mend that error."""
-    activity: _builtins.str
-    """What it last did, such as "idle", "connecting" or "waiting for peers"."""
-    quiet_seconds: _builtins.float
-    """The time since its last progress."""
-    limit_seconds: _builtins.float
-    """How long that may be. 0 while it is idle."""
-    is_stopped: _builtins.bool
-    """A signal or a debugger has stopped it."""
-    stack: _builtins.str
-    """Its main thread's innermost frames, if they were asked for."""
-    library_log: _builtins.str
-    """NCCL's last warnings."""
-    @_builtins.property
-    def error(self) -> _status_pb2.Diagnosis:
-        """The error that it raised. Code and fix are set if it knew them."""
-
-    def __init__(
-        self,
-        *,
-        seat: _builtins.int = ...,
-        generation: _builtins.int = ...,
-        pid: _builtins.int = ...,
-        ending: _builtins.str = ...,
-        error: _status_pb2.Diagnosis | None = ...,
-        is_mistake: _builtins.bool = ...,
-        activity: _builtins.str = ...,
-        quiet_seconds: _builtins.float = ...,
-        limit_seconds: _builtins.float = ...,
-        is_stopped: _builtins.bool = ...,
-        stack: _builtins.str = ...,
-        library_log: _builtins.str = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["error", b"error"]  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["activity", b"activity", "ending", b"ending", "error", b"error", "generation", b"generation", "is_mistake", b"is_mistake", "is_stopped", b"is_stopped", "library_log", b"library_log", "limit_seconds", b"limit_seconds", "pid", b"pid", "quiet_seconds", b"quiet_seconds", "seat", b"seat", "stack", b"stack"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___RankState: _TypeAlias = RankState  # noqa: Y015
-
-@_typing.final
 class JoinAgentResponse(_message.Message):
     """To an agent."""
 
@@ -300,7 +216,7 @@ class JoinAgentResponse(_message.Message):
         """The first message."""
 
     @_builtins.property
-    def question(self) -> Global___Question:
+    def question(self) -> _questions_pb2.Question:
         """To be answered once."""
 
     @_builtins.property
@@ -319,7 +235,7 @@ class JoinAgentResponse(_message.Message):
         self,
         *,
         welcome: Global___Welcome | None = ...,
-        question: Global___Question | None = ...,
+        question: _questions_pb2.Question | None = ...,
         restart: Global___Restart | None = ...,
         diagnosis: _status_pb2.Diagnosis | None = ...,
         checkup: Global___Checkup | None = ...,
@@ -409,218 +325,6 @@ class Restart(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Restart: _TypeAlias = Restart  # noqa: Y015
-
-@_typing.final
-class Question(_message.Message):
-    """Something that the scheduler needs to know."""
-
-    DESCRIPTOR: _descriptor.Descriptor
-
-    ID_FIELD_NUMBER: _builtins.int
-    FACTS_FIELD_NUMBER: _builtins.int
-    WEIGHTS_FIELD_NUMBER: _builtins.int
-    LISTEN_FIELD_NUMBER: _builtins.int
-    DIAL_FIELD_NUMBER: _builtins.int
-    RANKS_FIELD_NUMBER: _builtins.int
-    id: _builtins.int
-    """Repeated in the answer."""
-    @_builtins.property
-    def facts(self) -> Global___Nothing:
-        """The host's facts as they are now."""
-
-    @_builtins.property
-    def weights(self) -> Global___WeightsQuestion:
-        """Its copy of the weights, once it has one."""
-
-    @_builtins.property
-    def listen(self) -> Global___ProbeTargets:
-        """Open a port on each of these addresses for a while. Only `ip` is set."""
-
-    @_builtins.property
-    def dial(self) -> Global___DialQuestion:
-        """Probe these ports of its peers."""
-
-    @_builtins.property
-    def ranks(self) -> Global___RanksQuestion:
-        """The state of some ranks."""
-
-    def __init__(
-        self,
-        *,
-        id: _builtins.int = ...,
-        facts: Global___Nothing | None = ...,
-        weights: Global___WeightsQuestion | None = ...,
-        listen: Global___ProbeTargets | None = ...,
-        dial: Global___DialQuestion | None = ...,
-        ranks: Global___RanksQuestion | None = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["dial", b"dial", "facts", b"facts", "listen", b"listen", "ranks", b"ranks", "topic", b"topic", "weights", b"weights"]  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["dial", b"dial", "facts", b"facts", "id", b"id", "listen", b"listen", "ranks", b"ranks", "topic", b"topic", "weights", b"weights"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_topic: _TypeAlias = _typing.Literal["facts", "weights", "listen", "dial", "ranks"]  # noqa: Y015
-    _WhichOneofArgType_topic: _TypeAlias = _typing.Literal["topic", b"topic"]  # noqa: Y015
-    def WhichOneof(self, oneof_group: _WhichOneofArgType_topic) -> _WhichOneofReturnType_topic | None: ...
-
-Global___Question: _TypeAlias = Question  # noqa: Y015
-
-@_typing.final
-class WeightsQuestion(_message.Message):
-    """Asks about the weights."""
-
-    DESCRIPTOR: _descriptor.Descriptor
-
-    WITH_HASHES_FIELD_NUMBER: _builtins.int
-    with_hashes: _builtins.bool
-    """Read every byte, unless the hashes are cached."""
-    def __init__(
-        self,
-        *,
-        with_hashes: _builtins.bool = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["with_hashes", b"with_hashes"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___WeightsQuestion: _TypeAlias = WeightsQuestion  # noqa: Y015
-
-@_typing.final
-class ProbeTargets(_message.Message):
-    """A list of ports."""
-
-    DESCRIPTOR: _descriptor.Descriptor
-
-    TARGETS_FIELD_NUMBER: _builtins.int
-    @_builtins.property
-    def targets(self) -> _containers.RepeatedCompositeFieldContainer[_hosts_pb2.ProbeTarget]:
-        """The ports."""
-
-    def __init__(
-        self,
-        *,
-        targets: _abc.Iterable[_hosts_pb2.ProbeTarget] | None = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["targets", b"targets"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___ProbeTargets: _TypeAlias = ProbeTargets  # noqa: Y015
-
-@_typing.final
-class DialQuestion(_message.Message):
-    """Asks for probes, all at once."""
-
-    DESCRIPTOR: _descriptor.Descriptor
-
-    TARGETS_FIELD_NUMBER: _builtins.int
-    CONNECT_SECONDS_FIELD_NUMBER: _builtins.int
-    MEASURE_SECONDS_FIELD_NUMBER: _builtins.int
-    connect_seconds: _builtins.float
-    """How long a connection may take to open."""
-    measure_seconds: _builtins.float
-    """How long to measure the bandwidth for."""
-    @_builtins.property
-    def targets(self) -> _containers.RepeatedCompositeFieldContainer[_hosts_pb2.ProbeTarget]:
-        """Where to."""
-
-    def __init__(
-        self,
-        *,
-        targets: _abc.Iterable[_hosts_pb2.ProbeTarget] | None = ...,
-        connect_seconds: _builtins.float = ...,
-        measure_seconds: _builtins.float = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["connect_seconds", b"connect_seconds", "measure_seconds", b"measure_seconds", "targets", b"targets"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___DialQuestion: _TypeAlias = DialQuestion  # noqa: Y015
-
-@_typing.final
-class RanksQuestion(_message.Message):
-    """Asks about ranks."""
-
-    DESCRIPTOR: _descriptor.Descriptor
-
-    SEATS_FIELD_NUMBER: _builtins.int
-    WITH_STACKS_FIELD_NUMBER: _builtins.int
-    with_stacks: _builtins.bool
-    """Interrupt them for their stacks."""
-    @_builtins.property
-    def seats(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """Their seats."""
-
-    def __init__(
-        self,
-        *,
-        seats: _abc.Iterable[_builtins.int] | None = ...,
-        with_stacks: _builtins.bool = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["seats", b"seats", "with_stacks", b"with_stacks"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___RanksQuestion: _TypeAlias = RanksQuestion  # noqa: Y015
-
-@_typing.final
-class Answer(_message.Message):
-    """Has the field that its question asked for."""
-
-    DESCRIPTOR: _descriptor.Descriptor
-
-    ID_FIELD_NUMBER: _builtins.int
-    FACTS_FIELD_NUMBER: _builtins.int
-    WEIGHTS_FIELD_NUMBER: _builtins.int
-    TARGETS_FIELD_NUMBER: _builtins.int
-    PROBES_FIELD_NUMBER: _builtins.int
-    RANKS_FIELD_NUMBER: _builtins.int
-    id: _builtins.int
-    """As in the question."""
-    @_builtins.property
-    def facts(self) -> _hosts_pb2.HostFacts:
-        """For `facts`."""
-
-    @_builtins.property
-    def weights(self) -> _hosts_pb2.WeightsCopy:
-        """For `weights`."""
-
-    @_builtins.property
-    def targets(self) -> _containers.RepeatedCompositeFieldContainer[_hosts_pb2.ProbeTarget]:
-        """For `listen`: the addresses on which a port could be opened."""
-
-    @_builtins.property
-    def probes(self) -> _containers.RepeatedCompositeFieldContainer[_hosts_pb2.ProbeResult]:
-        """For `dial`, in its order."""
-
-    @_builtins.property
-    def ranks(self) -> _containers.RepeatedCompositeFieldContainer[Global___RankState]:
-        """For `ranks`, in its order."""
-
-    def __init__(
-        self,
-        *,
-        id: _builtins.int = ...,
-        facts: _hosts_pb2.HostFacts | None = ...,
-        weights: _hosts_pb2.WeightsCopy | None = ...,
-        targets: _abc.Iterable[_hosts_pb2.ProbeTarget] | None = ...,
-        probes: _abc.Iterable[_hosts_pb2.ProbeResult] | None = ...,
-        ranks: _abc.Iterable[Global___RankState] | None = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["facts", b"facts", "weights", b"weights"]  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["facts", b"facts", "id", b"id", "probes", b"probes", "ranks", b"ranks", "targets", b"targets", "weights", b"weights"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___Answer: _TypeAlias = Answer  # noqa: Y015
 
 @_typing.final
 class Checkup(_message.Message):

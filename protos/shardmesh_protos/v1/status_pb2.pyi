@@ -129,7 +129,7 @@ class WorkerStatus(_message.Message):
     ranks: _builtins.int
     """How many ranks it keeps running."""
     phase: _builtins.str
-    """"downloading", "hashing", "starting", or "running" once all its ranks have joined."""
+    """"downloading", "reading", "hashing", "starting", or "running" once all its ranks have joined."""
     progress: _builtins.float
     """The share of the phase that is done, where it is known."""
     def __init__(

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from shardmesh_common.tasks import together
 from shardmesh_protos.v1 import membership_pb2 as pb
+from shardmesh_protos.v1.questions_pb2 import Nothing
 from shardmesh_scheduler.bring_up import devices, probing, skew
 from shardmesh_scheduler.bring_up.crew import Crew, RankFailed, Stage
 from shardmesh_scheduler.bring_up.fault import Failed, Fault, require_none
@@ -92,7 +93,7 @@ class Checks:
 
 async def _refresh_facts(agent: Agent) -> None:
     try:
-        agent.facts = (await asyncio.wait_for(agent.ask(facts=pb.Nothing()), _FACTS_SECONDS)).facts
+        agent.facts = (await asyncio.wait_for(agent.ask(facts=Nothing()), _FACTS_SECONDS)).facts
     except TimeoutError:
         message = f"The worker on {agent.host} has not described its host in {_FACTS_SECONDS} s."
         fix = "Check there that nvidia-smi answers, and the disk that Shardmesh is installed on."

@@ -6,7 +6,8 @@ import logging
 from collections.abc import Callable
 
 from shardmesh_common.tasks import together
-from shardmesh_protos.v1.membership_pb2 import Phase, RanksQuestion, RankState
+from shardmesh_protos.v1.membership_pb2 import Phase
+from shardmesh_protos.v1.questions_pb2 import RanksQuestion, RankState
 from shardmesh_scheduler.bring_up import inquest
 from shardmesh_scheduler.bring_up.fault import Failed, Fault
 from shardmesh_scheduler.bring_up.inquest import Witness

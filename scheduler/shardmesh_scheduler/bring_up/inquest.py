@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from shardmesh_common.wording import listed
-from shardmesh_protos.v1.membership_pb2 import RankState
+from shardmesh_protos.v1.questions_pb2 import RankState
 from shardmesh_scheduler.bring_up import devices
 from shardmesh_scheduler.bring_up.fault import Fault
 from shardmesh_scheduler.members import Seat

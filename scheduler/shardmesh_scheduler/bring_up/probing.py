@@ -12,6 +12,7 @@ from shardmesh_protos.v1.hosts_pb2 import (
     ProbeResult,
     ProbeTarget,
 )
+from shardmesh_protos.v1.questions_pb2 import DialQuestion, ProbeTargets
 from shardmesh_scheduler.bring_up import interfaces, network_faults
 from shardmesh_scheduler.bring_up.fault import Failed, require_none
 from shardmesh_scheduler.members import Agent
@@ -56,7 +57,7 @@ async def measure(endpoints: dict[Agent, Endpoint]) -> list[pb.MeasuredLink]:
     links = []
     for source, target in ((a, b) for a in agents for b in agents if a is not b):
         interface = endpoints[target].interface
-        question = pb.DialQuestion(
+        question = DialQuestion(
             targets=await _listen(target, [interface]),
             connect_seconds=_CONNECT_SECONDS[-1],
             measure_seconds=_MEASURE_SECONDS,
@@ -69,7 +70,7 @@ async def measure(endpoints: dict[Agent, Endpoint]) -> list[pb.MeasuredLink]:
 
 
 async def _listen(agent: Agent, offered: Sequence[Interface]) -> Sequence[ProbeTarget]:
-    wanted = pb.ProbeTargets(targets=[ProbeTarget(ip=interface.ip) for interface in offered])
+    wanted = ProbeTargets(targets=[ProbeTarget(ip=interface.ip) for interface in offered])
     return (await agent.ask(listen=wanted)).targets
 
 
@@ -86,7 +87,7 @@ async def _dial_all(
             for interface in offered[peer]:
                 probes[source, peer, interface.ip] = ProbeResult(outcome=PROBE_OUTCOME_NO_ROUTE)
         targets = [(peer, port) for peer in peers for port in ports[peer]]
-        question = pb.DialQuestion(targets=[port for _, port in targets], connect_seconds=seconds)
+        question = DialQuestion(targets=[port for _, port in targets], connect_seconds=seconds)
         answer = await agents[source].ask(dial=question)
         for (peer, port), result in zip(targets, answer.probes, strict=True):
             probes[source, peer, port.ip] = result

@@ -9,7 +9,7 @@ from shardmesh_common.source import differing_files
 from shardmesh_common.tasks import race, together
 from shardmesh_common.wording import listed
 from shardmesh_protos.v1.hosts_pb2 import WeightsCopy
-from shardmesh_protos.v1.membership_pb2 import WeightsQuestion
+from shardmesh_protos.v1.questions_pb2 import WeightsQuestion
 from shardmesh_scheduler.bring_up.fault import Failed, Fault, require_none
 from shardmesh_scheduler.members import Agent
 
