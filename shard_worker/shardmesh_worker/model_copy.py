@@ -84,11 +84,8 @@ class ModelCopy:
         return copy, {file: file.stat().st_size for file in files}
 
     async def _add_hashes(self, copy: WeightsCopy, sizes: dict[Path, int]) -> None:
-        waiting, done, total = (
-            collections.deque(sizes),
-            dict.fromkeys(sizes, 0),
-            sum(sizes.values()),
-        )
+        waiting, total = collections.deque(sizes), sum(sizes.values())
+        done = dict.fromkeys(sizes, 0)
         hashes: dict[Path, str] = {}
 
         async def hash_some() -> None:

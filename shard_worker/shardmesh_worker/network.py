@@ -59,11 +59,9 @@ def network_id(own: list[Interface]) -> str:
 
 
 def port_range() -> tuple[int, int]:
-    ports = read_setting(Path("/proc/sys/net/ipv4/ip_local_port_range")).split() or [
-        "1024",
-        "65535",
-    ]
-    return int(ports[0]), int(ports[1])
+    ports = read_setting(Path("/proc/sys/net/ipv4/ip_local_port_range")) or "1024 65535"
+    first, last = map(int, ports.split())
+    return first, last
 
 
 def _has_hardware(folder: Path) -> bool:

@@ -5,7 +5,6 @@ The dialler sends the listener's nonce, then payloads behind their lengths. Each
 
 import asyncio
 import contextlib
-import errno
 import secrets
 import socket
 import time
@@ -141,10 +140,7 @@ async def dial(
     except TimeoutError:
         result.outcome = pb.PROBE_OUTCOME_SILENT
     except OSError as error:
-        is_refusal = isinstance(error, ConnectionError) or error.errno in (
-            errno.EPERM,
-            errno.EACCES,
-        )
+        is_refusal = isinstance(error, ConnectionError | PermissionError)
         result.outcome = pb.PROBE_OUTCOME_REFUSED if is_refusal else pb.PROBE_OUTCOME_NO_ROUTE
     return result
 

@@ -26,12 +26,10 @@ def work_done(pid: int) -> tuple[str, ...]:
 def main_stack(descriptor: int) -> str:
     """The innermost frames in what faulthandler wrote, which has the main thread last."""
     thread = re.split(r"hread 0x\w+", _tail(descriptor))[-1]
-    frames = re.findall(r'File "(.*)", line (\d+) in (.*)', thread)
+    frames = re.findall(r'File "(?!<frozen)(.*)", line (\d+) in (.*)', thread)
     return " < ".join(
         f"{function} ({'/'.join(Path(file).parts[-2:])}:{line})"
-        for file, line, function in [frame for frame in frames if "<frozen" not in frame[0]][
-            :_FRAMES
-        ]
+        for file, line, function in frames[:_FRAMES]
     )
 
 

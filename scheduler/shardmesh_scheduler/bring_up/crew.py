@@ -114,9 +114,8 @@ class Crew:
                 witnesses = await self._examine(with_stacks=False)
         if not any(witness.failed_by_itself for witness in witnesses):
             # Only the stacks are taken: a rank that moves at this last moment is still the cause.
-            for witness, later in zip(
-                witnesses, await self._examine(with_stacks=True), strict=True
-            ):
+            interrupted = await self._examine(with_stacks=True)
+            for witness, later in zip(witnesses, interrupted, strict=True):
                 witness.state.stack = later.state.stack
         raise RankFailed(inquest.verdict(witnesses), {witness.phase for witness in witnesses})
 
