@@ -2,6 +2,7 @@
 
 import io
 import logging
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -159,4 +160,7 @@ def _download(
 
 
 def _summary(error: Exception) -> str:
-    return " ".join(str(error).split())[:300].rstrip(".") + "."
+    """It reaches logs and clients, so its URLs lose their passwords and signatures."""
+    words = re.sub(r"(?<=://)[^/\s]*@", "", str(error))
+    words = re.sub(r"(://[^\s?]*)\?[^\s'\"]*", r"\1", words)
+    return " ".join(words.split())[:300].rstrip(".") + "."

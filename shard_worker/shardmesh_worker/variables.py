@@ -12,16 +12,15 @@ _SHOWN = re.compile(
 )
 # Their values may hold a password, as a proxy's address does.
 _NAMED = re.compile(r"(HF|OTEL|SHARDMESH)_.*|(HTTPS?|ALL|NO|GRPC)_PROXY", re.IGNORECASE)
-_SECRET = re.compile(r"TOKEN|SECRET|PASS|KEY|AUTH|CREDENTIAL|PROXY$|=.*(@|://)", re.IGNORECASE)
+# A secret word before any "=", or a URL. In a value alone, it may be a path or an interface's name.
+_SECRET = re.compile(r"(TOKEN|SECRET|PASS|KEY|AUTH|CREDENTIAL)\w*=|PROXY=|@|://", re.IGNORECASE)
 
 
 def relevant_variables(environment: Mapping[str, str]) -> dict[str, str]:
     own_file = environment.get("NCCL_CONF_FILE") or f"{environment.get('HOME', '')}/.nccl.conf"
     found = {}
     for name, value in {**_read("/etc/nccl.conf"), **_read(own_file), **environment}.items():
-        if _SHOWN.fullmatch(name) and not (
-            _SECRET.search(name) or _SECRET.search(f"{name}={value}")
-        ):
+        if _SHOWN.fullmatch(name) and not _SECRET.search(f"{name}={value}"):
             found[_valid(name)] = _valid(value)
         elif _SHOWN.fullmatch(name) or _NAMED.fullmatch(name):
             found[_valid(name)] = "(set)"

@@ -20,7 +20,10 @@ def test_a_model_downloads_once_with_progress_and_then_needs_no_hub(untied_model
             shares = [int(n) for n in re.findall(rf"Downloading {NAME}: (\d+)%", mesh.serve.log)]
             assert "is loading: " in mesh.serve.log
         listen = f"--listen=127.0.0.1:{free_ports(1)[0]}"
-        assert "Check the name" in refusal("scheduler", "org/typo", listen, env=variables)
+        with_password = {"HF_ENDPOINT": address.replace("://", "://me:hunter2@")}
+        typo = refusal("scheduler", "org/typo", listen, env=variables | with_password)
+        assert "Check the name" in typo
+        assert "hunter2" not in typo
 
     assert shares == sorted(shares)
     assert any(0 < share < 100 for share in shares)

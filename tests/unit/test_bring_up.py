@@ -135,6 +135,12 @@ def test_nccls_own_file_counts_and_the_environment_beats_it(tmp_path):
     assert "NCCL_NET" not in found
 
 
+def test_only_values_that_may_be_secret_are_hidden():
+    plain = {"GLOO_SOCKET_IFNAME": "passthru0", "LD_LIBRARY_PATH": "/opt/keys/lib"}
+    secret = {"NCCL_API_KEY_FILE": "x", "FI_OPTIONS": "a=1,token=x", "GRPC_PROXY": "x"}
+    assert relevant_variables(plain | secret) == plain | dict.fromkeys(secret, "(set)")
+
+
 def test_a_shared_gpu_is_no_fault_under_mps_or_another_host_id():
     card = pb.Gpu(uuid="GPU-a", compute_mode="exclusive")
     card.holders.add(pid=7, name="nvidia-cuda-mps-server")
