@@ -36,7 +36,7 @@ class Bulletin:
 def _identity(fault: Fault) -> object:
     """Pids, times, free memory and the library's words differ from one try to the next."""
     cause = re.sub(r"\d+", "", re.split(r" said: | Its stack: | NCCL warned: ", fault.message)[0])
-    return fault.code, frozenset(fault.culprits), cause, re.sub(r"\d+", "", fault.fix)
+    return fault.code, tuple(fault.culprits), cause, re.sub(r"\d+", "", fault.fix)
 
 
 def _publish(fault: Fault) -> None:

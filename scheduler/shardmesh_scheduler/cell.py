@@ -12,7 +12,7 @@ from shardmesh_common.wording import listed
 from shardmesh_protos.v1.dispatch_pb2 import Readiness
 from shardmesh_scheduler.bring_up import weights
 from shardmesh_scheduler.bring_up.crew import Crew
-from shardmesh_scheduler.bring_up.fault import Fault
+from shardmesh_scheduler.bring_up.fault import Fault, for_clients
 from shardmesh_scheduler.bring_up.formation import Formation, Purpose
 from shardmesh_scheduler.bring_up.placement import place
 from shardmesh_scheduler.bulletin import Bulletin
@@ -24,7 +24,6 @@ from shardmesh_scheduler.roster import Roster
 _log = logging.getLogger(__name__)
 MAX_WAITING_PER_GROUP = 4096
 _FORGIVE_SECONDS = 60
-_MOST_REASON_LETTERS = 2000  # gRPC refuses a long status, and the client would see none
 
 
 class Cell:
@@ -127,7 +126,7 @@ class Cell:
         starting = (
             f"The mesh is not up yet: its workers are in the phase {phases}. Try again shortly."
         )
-        reason = " ".join(map(str, self.faults()))[:_MOST_REASON_LETTERS] or starting
+        reason = for_clients(self.faults()) or starting
         return Readiness(reason=reason, max_model_len=self.model.max_length)
 
     def _spare_seats(self) -> list[Seat]:
@@ -171,7 +170,7 @@ class Cell:
     def _drop(self, agent: Agent, loss: Fault) -> None:
         self._avoided = [(fault, at) for fault, at in self._avoided if agent not in fault.agents]
         for formation in [one for one in self.formations if agent in one.crew.agents]:
-            self._end(formation, str(loss))
+            self._end(formation, for_clients([loss]))
 
     def _end(self, formation: Formation, reason: str) -> None:
         self.formations.pop(formation).cancel()

@@ -9,7 +9,7 @@ from shardmesh_common.tasks import Mailbox, race
 from shardmesh_protos.v1 import dispatch_pb2 as pb
 from shardmesh_protos.v1.dispatch_pb2_grpc import DispatchServicer
 from shardmesh_scheduler.bring_up import skew
-from shardmesh_scheduler.bring_up.fault import Fault
+from shardmesh_scheduler.bring_up.fault import Fault, for_clients
 from shardmesh_scheduler.cell import Cell
 from shardmesh_scheduler.request import Request
 
@@ -41,7 +41,8 @@ class DispatchService(DispatchServicer):
         self._cell.router_faults[context] = fault
         self._cell.roster.announce()
         try:
-            await context.write(pb.RouteResponse(readiness=pb.Readiness(reason=str(fault))))
+            readiness = pb.Readiness(reason=for_clients([fault]))
+            await context.write(pb.RouteResponse(readiness=readiness))
             await anext(requests, None)
         finally:
             del self._cell.router_faults[context]

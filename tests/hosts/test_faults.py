@@ -124,8 +124,8 @@ def test_a_hop_that_loses_large_packets_is_mended_by_pasting_the_fix(place, clus
         assert "1500 on east of node-a" in lost.message
         assert "1500 on west of node-b" in lost.message
         assert_told(cluster, worker, lost)
-        for name, command in re.findall(r"on (\S+): `sudo (.*?)`", lost.fix):
-            {"node-a": place.a, "node-b": place.b}[name].sh(command)
+        name, command = re.search(r"run on (\S+): sudo (.*)", lost.fix).groups()
+        {"node-a": place.a, "node-b": place.b}[name].sh(command)
         assert_comes_up(cluster)
         assert len(cluster.client.generate([5] * 500, greedy(2)).token_ids) == 2
 

@@ -1,6 +1,7 @@
 """The choices of bring-up, over facts as hosts report them."""
 
 import os
+import re
 
 import pytest
 
@@ -9,8 +10,9 @@ from shardmesh_protos.v1.membership_pb2 import AgentHello, RankHello
 from shardmesh_protos.v1.questions_pb2 import RankState
 from shardmesh_protos.v1.status_pb2 import Diagnosis
 from shardmesh_scheduler.bring_up import devices, inquest, interfaces, ladder, skew, weights
-from shardmesh_scheduler.bring_up.fault import Fault
+from shardmesh_scheduler.bring_up.fault import Fault, for_clients
 from shardmesh_scheduler.bring_up.placement import place
+from shardmesh_scheduler.bulletin import Bulletin
 from shardmesh_scheduler.members import Agent
 from shardmesh_worker.hashes import file_hash
 from shardmesh_worker.variables import relevant_variables
@@ -214,3 +216,23 @@ def test_a_rank_may_wait_for_a_peer_that_still_moves():
     both = witnesses(waiting | {"quiet_seconds": 40}, moving | {"quiet_seconds": 26})
     assert not inquest.is_false_alarm(both, move_together=True)
     assert inquest.verdict(both).message.startswith("Rank 1 ")
+
+
+def test_clients_get_whole_commands_and_no_forged_line():
+    faults = [Fault("code", [], "host\nforged " + "word " * 900, f"Run: rm {n}/x") for n in "abcde"]
+    lines = for_clients(faults).split("\n")
+    assert 0 < len(lines) < len(faults)
+    assert all(re.fullmatch(r"code: host forged .* \.\.\. Run: rm ./x", line) for line in lines)
+
+
+def test_each_fault_is_logged_once_even_if_hosts_differ_only_in_a_digit(caplog):
+    one, two = agent("node-1"), agent("node-2")
+    bulletin = Bulletin()
+    for port in (40001, 40002):
+        bulletin.post(
+            [
+                Fault("peer-unreachable", [a, b], f"{a.host} to {b.host} at {port}.", "")
+                for a, b in ((one, two), (two, one))
+            ]
+        )
+    assert [message.split()[1] for message in caplog.messages] == ["node-1", "node-2"]

@@ -1,5 +1,6 @@
 """GPUs that a rank cannot have. One that others use as well is no fault in itself."""
 
+import shlex
 from collections.abc import Iterable, Sequence
 
 from shardmesh_common.wording import listed, size
@@ -32,7 +33,7 @@ def locked(seats: Sequence[Seat]) -> list[Fault]:
         # MPS holds an exclusive GPU on behalf of all. A holder without a name may be MPS.
         rivals = [one for one in gpu.holders if one.name and "nvidia-cuda-mps" not in one.name]
         if gpu.compute_mode == "prohibited":
-            fix = f"On {seat.host}, run: sudo nvidia-smi -i {gpu.uuid} -c DEFAULT"
+            fix = f"On {seat.host}, run: sudo nvidia-smi -i {shlex.quote(gpu.uuid)} -c DEFAULT"
             faults.append(Fault("device-busy", [seat], f"{_name(seat)} admits no process.", fix))
         elif gpu.compute_mode == "exclusive" and rivals:
             faults.append(busy(seat, f"{_name(seat)} is in exclusive mode."))

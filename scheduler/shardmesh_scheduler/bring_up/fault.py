@@ -1,11 +1,15 @@
 """What keeps a group from serving, and who is to blame."""
 
+import textwrap
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from shardmesh_common.errors import sentence
+from shardmesh_common.logs import printable
 from shardmesh_protos.v1.status_pb2 import Diagnosis
 from shardmesh_scheduler.members import Agent, Seat
+
+_MOST_LETTERS = 2400  # gRPC refuses a long status, and the client would see none
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,18 @@ class Fault:
 
     def would_meet(self, seats: Sequence[Seat]) -> bool:
         return {*self.culprits} <= {*seats, *(seat.agent for seat in seats)}
+
+
+def for_clients(faults: Sequence[Fault]) -> str:
+    """A line for each that fits. Only a cause is ever cut, since half a command may do harm."""
+    lines: list[str] = []
+    for fault in faults:
+        cause = textwrap.shorten(fault.message, _MOST_LETTERS // 2, placeholder=" ...")
+        line = printable(str(replace(fault, message=cause)))
+        if lines and sum(map(len, lines)) + len(line) > _MOST_LETTERS:
+            break
+        lines.append(line)
+    return "\n".join(lines)
 
 
 class Failed(Exception):

@@ -8,7 +8,7 @@ from shardmesh_protos.v1 import membership_pb2 as pb
 from shardmesh_scheduler.bring_up import memory, weights
 from shardmesh_scheduler.bring_up.checks import Checks
 from shardmesh_scheduler.bring_up.crew import Crew, RankFailed, Stage
-from shardmesh_scheduler.bring_up.fault import Failed, Fault, require_none
+from shardmesh_scheduler.bring_up.fault import Failed, Fault, for_clients, require_none
 from shardmesh_scheduler.core.planner import Limits
 from shardmesh_scheduler.group import Group
 from shardmesh_scheduler.members import Seat
@@ -127,7 +127,7 @@ class Formation:
     def _after(self, failed: Failed) -> float:
         """Note the faults and clear up. Returns the time to wait before the next try."""
         crew, faults = self.crew, failed.faults
-        self._stop_serving(" ".join(map(str, faults)))
+        self._stop_serving(for_clients(faults))
         was_capturing = isinstance(failed, RankFailed) and "capturing" in failed.phases
         if was_capturing and not self._purpose.graphs_given_up:
             self._purpose.graphs_given_up, faults = _without_graphs(faults[0]), []

@@ -87,13 +87,15 @@ def _unreachable(
     if others:
         message += f" No other address works either: {listed(others, 4)}."
     if result.outcome == pb.PROBE_OUTCOME_WRONG_HOST or not result.source_ip:
-        fix = f"Put both on one network. To see the route, run on {source.host}: ip route get {ip}"
+        command = shlex.join(["ip", "route", "get", ip])
+        fix = f"Put both on one network. To see the route, run on {source.host}: {command}"
     else:
         tool = "ip6tables" if ":" in ip else "iptables"
         ports = f"{target.facts.first_port}:{target.facts.last_port}"
         fix = (
             f"Open them in each firewall on the way, and on {target.host} with: "
-            f"sudo {tool} -I INPUT -p tcp -s {result.source_ip} --dport {ports} -j ACCEPT"
+            f"sudo {tool} -I INPUT -p tcp -s {shlex.quote(result.source_ip)} "
+            f"--dport {ports} -j ACCEPT"
         )
     if limit := restriction(target.facts, kind):
         message += f" Only what {limit} allows was tried."
@@ -125,18 +127,15 @@ def _large_packets_lost(source: Agent, target: Agent, ip: str, result: pb.ProbeR
         (target, interface_of(target.facts, ip)),
     ]
     mtus = listed(f"{end.mtu} on {end.name} of {agent.host}" for agent, end in ends)
-    commands = " and ".join(
-        f"on {agent.host}: `sudo ip link set dev {shlex.quote(end.name.partition(':')[0])} "
-        f"mtu {result.largest_packet}`"
-        for agent, end in ends
-        if end.mtu > result.largest_packet
-    )
+    # One end is enough: TCP sends by the smaller of the two sizes that the ends announce.
+    device = shlex.quote(ends[0][1].name.partition(":")[0])
     return Fault(
         "large-packets-lost",
         [source, target],
         f"From {source.host} to {target.host}, packets of up to {result.largest_packet} bytes "
         f"arrive and larger ones vanish. The MTU is {mtus}.",
-        f"Raise the MTU of the hop between them, or run {commands}",
+        f"Raise the MTU of the hop between them, or run on {source.host}: "
+        f"sudo ip link set dev {device} mtu {result.largest_packet}",
     )
 
 
