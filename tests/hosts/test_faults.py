@@ -88,7 +88,10 @@ def test_report_1_other_source_and_then_other_torch(place, cluster):
             skew = cluster.diagnosis("version-skew", "node-b has torch 2.11.0, and node-a has")
             assert_told(cluster, worker, skew)
             assert not cluster.logged(": trial")
-            torch.close()
+
+            with place.other_source():
+                torch.close()
+                cluster.diagnosis("version-skew", "The source on node-b has changed in")
             assert_comes_up(cluster)
 
 

@@ -28,7 +28,8 @@ class Checks:
         crew = self._crew
         crew.enter(Stage.COMPARING)
         await together(*map(_refresh_facts, crew.agents))
-        require_none(skew.between_hosts(crew.agents, crew.kind) + devices.locked(crew.seats))
+        differences = skew.since_start(crew.agents) + skew.between_hosts(crew.agents, crew.kind)
+        require_none(differences + devices.locked(crew.seats))
 
     async def probe(self) -> None:
         crew = self._crew

@@ -39,6 +39,22 @@ def against_scheduler(agent: Agent, source: Mapping[str, str]) -> Fault | None:
     )
 
 
+def since_start(agents: Sequence[Agent]) -> list[Fault]:
+    """A new rank imports what is on disk now, which an install may have changed on every host."""
+    return [
+        Fault(
+            "version-skew",
+            [agent],
+            f"The source on {agent.host} has changed in {listed(files, 3)} since its worker "
+            "started, so new ranks would differ from the scheduler.",
+            "Put it back, or restart the scheduler and its workers from one commit.",
+            is_final=True,
+        )
+        for agent in agents
+        if (files := differing_files(agent.facts.source, agent.hello.source))
+    ]
+
+
 def of_router(host: str, theirs: Mapping[str, str], ours: Mapping[str, str]) -> Fault | None:
     if not (files := differing_files(theirs, ours)):
         return None
@@ -71,23 +87,17 @@ def between_libraries(seats: Sequence[Seat]) -> list[Fault]:
     return [Fault("version-skew", [*versions.values()], f"The ranks loaded NCCL {found}.", fix)]
 
 
-def _must_agree(agent: Agent, kind: str) -> tuple[dict[str, str], str, dict[str, str]]:
+def _must_agree(agent: Agent, kind: str) -> tuple[str, dict[str, str]]:
     facts = agent.facts
     torch = facts.versions.get("torch", "").partition("+")[0]  # the rest names a binary
     variables = {n: facts.variables.get(n) or _DEFAULTS.get(n, "") for n in _AGREED_VARIABLES[kind]}
-    return dict(facts.source), torch, variables
+    return torch, variables
 
 
 def _difference(usual: Agent, odd: Agent, kind: str) -> Fault:
-    (source, torch, variables), (odd_source, odd_torch, odd_variables) = (
-        _must_agree(agent, kind) for agent in (usual, odd)
-    )
-    if files := differing_files(source, odd_source):
-        message = (
-            f"The source on {odd.host} differs from that on {usual.host} in {listed(files, 3)}."
-        )
-        fix = f"On {odd.host}, in a checkout of the scheduler's commit, run: {_INSTALL}"
-    elif torch != odd_torch:
+    torch, variables = _must_agree(usual, kind)
+    odd_torch, odd_variables = _must_agree(odd, kind)
+    if torch != odd_torch:
         message = f"{odd.host} has torch {odd_torch}, and {usual.host} has torch {torch}."
         fix = f"On {odd.host}, run: pip install {shlex.quote(f'torch=={torch}')}"
     else:
