@@ -104,9 +104,10 @@ class Visit:
             try:
                 await asyncio.wait_for(channel.channel_ready(), seconds)
             except TimeoutError:
+                cause = await in_background(address.why_unanswered)
                 raise DiagnosedError(
                     "peer-unreachable",
-                    f"no doctor answered at {address} in {seconds} s.",
+                    f"no doctor answered at {address} in {seconds} s: {cause}.",
                     "Check that it listens there, and that no firewall closes that port.",
                 ) from None
             try:

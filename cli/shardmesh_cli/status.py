@@ -63,7 +63,7 @@ def _fetch(address: Address, token: str) -> dict[str, Any]:
             )
         except grpc.RpcError as error:
             raise_if_misdirected(error.code(), address)
-            raise OperatorError(unreachable(address)) from None
+            raise OperatorError(unreachable(address, address.why_unanswered())) from None
     return MessageToDict(
         response, always_print_fields_with_no_presence=True, preserving_proto_field_name=True
     )

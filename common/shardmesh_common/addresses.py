@@ -15,6 +15,7 @@ HTTP_PORT = 8000
 GRPC_PORT = 50051
 SCHEDULER_PORT = 50052
 _RESOLVE_SECONDS = 1
+_DIAL_SECONDS = 2
 
 
 class Address(NamedTuple):
@@ -62,6 +63,25 @@ class Address(NamedTuple):
         if not self.names_this_host_in_vain():
             return str(self)
         return "ipv4:" + ",".join(f"{ip}:{self.port}" for ip in _own_ipv4_addresses())
+
+    def why_unanswered(self) -> str:
+        """Dial it once without gRPC, which does not say what it met."""
+        try:
+            if self.names_this_host_in_vain():
+                return "nothing listens on that port of this host"
+            within(_DIAL_SECONDS, lambda: socket.getaddrinfo(*self))
+        except (OSError, UnicodeError):
+            return "that name does not resolve"
+        try:
+            socket.create_connection(self, _DIAL_SECONDS).close()
+        except TimeoutError:
+            return "the port is silent, as behind a firewall"
+        except ConnectionRefusedError:
+            hint = "" if self.is_loopback else ", as when --listen is left on loopback"
+            return f"the connection is refused{hint}"
+        except OSError as error:
+            return str(error.strerror).lower()
+        return "the port is open, but gRPC gets no reply"
 
 
 def _own_ipv4_addresses() -> list[str]:

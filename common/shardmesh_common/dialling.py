@@ -25,8 +25,9 @@ HEARTBEAT_SECONDS = 3
 ROUTER_HELLO_KEY = "shardmesh-router-bin"
 
 
-def unreachable(address: Address) -> str:
-    return f"No scheduler answers at {address}. Start it, or correct --scheduler."
+def unreachable(address: Address, cause: str = "") -> str:
+    found = f"No scheduler answers at {address}{cause and f': {cause}'}."
+    return f"{found} Start it, or correct --scheduler."
 
 
 def raise_if_misdirected(code: grpc.StatusCode, address: Address) -> None:
@@ -80,5 +81,6 @@ async def _connected(channel: grpc.aio.Channel, address: Address) -> None:
         try:
             return await asyncio.wait_for(channel.channel_ready(), patience)
         except TimeoutError:
-            _log.warning("%s Still trying.", unreachable(address))
+            cause = await in_background(address.why_unanswered)
+            _log.warning("%s Still trying.", unreachable(address, cause))
             patience = _NOTICE_SECONDS

@@ -19,6 +19,7 @@ from shardmesh_scheduler.roster import Roster
 
 _log = logging.getLogger(__name__)
 _SILENCE_SECONDS = 4 * HEARTBEAT_SECONDS
+_LATE_SECONDS = 2
 _PROGRESS_LOG_SECONDS = 5
 
 
@@ -112,13 +113,18 @@ class _AgentStream:
         host, silence = self._agent.host, time.monotonic() - self._heard_at
         if self._said_goodbye or not self._agent.seats:
             return None
+        if silence > _SILENCE_SECONDS + _LATE_SECONDS:  # this process missed its own deadline
+            return (
+                f"was lost while the scheduler itself stood still, for up to {silence:.0f} s.",
+                "Look on the scheduler's host for what halts it. Workers join again by themselves.",
+            )
         if silence > 3 * HEARTBEAT_SECONDS:
             return (
                 f"stopped answering for {silence:.0f} s: it is frozen, or its host is cut off.",
                 f"Check {host} and its network. It joins again by itself once it can.",
             )
         return (
-            "closed its stream without a word: it was killed or has crashed.",
+            "closed its stream without a word: it was killed or has crashed, or a firewall cut it.",
             f"Read its log, and look for the out-of-memory killer in dmesg on {host}.",
         )
 

@@ -81,6 +81,8 @@ class Roster:
             message += " CPUs and GPUs cannot be mixed in a group."
         command = f"shardmesh worker --scheduler {self.advertised()} --ranks {needed - joined}"
         fix = f"On a host with a free device and the mesh token, run: {command}"
+        if self.address.is_loopback:
+            fix = f"Other hosts need a --listen off loopback. On this one, run: {command}"
         return self.with_loss(Fault("rank-missing", seats, message, fix))
 
     def with_loss(self, fault: Fault) -> Fault:

@@ -9,7 +9,7 @@ import pytest
 
 from shardmesh import UnavailableError
 from tests.support.mesh import ENDLESS, greedy
-from tests.support.processes import eventually
+from tests.support.processes import SHARDMESH, eventually, refusal
 from tests.support.site import A_IP, B_IP, SCHEDULER, site
 
 BOTH = ["node-a", "node-b"]
@@ -174,3 +174,13 @@ def test_a_worker_without_the_token_is_refused_and_logged(place, cluster):
     refused = place.b.run("worker", "--scheduler", SCHEDULER, env={"SHARDMESH_MESH_TOKEN": ""})
     assert (refused.returncode, "unauthenticated" in refused.stderr) == (1, True)
     assert cluster.logged(f"Refused a caller at {B_IP}") == 1
+
+
+def test_a_scheduler_out_of_reach_is_explained(place):
+    def complaint(address):
+        return refusal("status", "--scheduler", address, command=place.b.command(SHARDMESH))
+
+    assert "does not resolve" in complaint("typo:50052")
+    assert "refused, as when --listen is left on loopback" in complaint("node-a:50059")
+    with place.firewall(place.a, "drop"):
+        assert "silent, as behind a firewall" in complaint("node-a:50059")

@@ -4,6 +4,7 @@ import mmap
 import os
 import re
 import threading
+import time
 
 import grpc
 import psutil
@@ -170,3 +171,16 @@ def test_a_worker_and_a_router_of_another_release_are_named(cell):
             joined.cancel()
         finally:
             ended.set()
+
+
+def test_a_frozen_scheduler_does_not_blame_its_workers(cell):
+    with cell.start("worker") as agent:
+        eventually(lambda: cell.status().workers, "the worker")
+        cell.scheduling.process.suspend()
+        try:
+            time.sleep(15)  # past its deadline for heartbeats, which it must then see it has missed
+            agent.wait_for_log("Lost the scheduler")
+        finally:
+            cell.scheduling.process.resume()
+        cell.scheduling.wait_for_log("while the scheduler itself stood still")
+        assert "it is frozen" not in cell.scheduling.log
