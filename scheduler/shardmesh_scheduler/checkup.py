@@ -103,4 +103,4 @@ class Clinic:
         await checks.trial(lambda _: pb.Assignment(measure=True, settings=settings))
         faults += filter(None, [checks.workaround])
         checkup.trial.CopyFrom(crew.ranks[0].trial or pb.TrialPassed())
-        checkup.links.extend(await probing.measure(checks.endpoints))
+        checkup.links.extend(await probing.measure(checks.endpoints, crew.kind))

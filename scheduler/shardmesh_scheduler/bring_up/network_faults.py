@@ -42,7 +42,7 @@ def explain(
 ) -> list[Fault]:
     faults: dict[object, Fault] = {}
     for target, own in enumerate(offered):
-        if reached(target, own, probes):
+        if not own or reached(target, own, probes):
             continue
         source, ip = _likeliest_failure(agents, target, own, probes)
         result, pair = probes[source, target, ip], (agents[source], agents[target])

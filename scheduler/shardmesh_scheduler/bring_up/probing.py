@@ -7,6 +7,7 @@ from shardmesh_common.tasks import together
 from shardmesh_protos.v1 import membership_pb2 as pb
 from shardmesh_protos.v1.hosts_pb2 import (
     PROBE_OUTCOME_NO_ROUTE,
+    PROBE_OUTCOME_PASSED,
     PROBE_OUTCOME_SILENT,
     Interface,
     ProbeResult,
@@ -21,6 +22,7 @@ from shardmesh_scheduler.members import Agent
 # The second leaves time for a lost SYN to be sent again, and for ARP to give up.
 _CONNECT_SECONDS = (0.5, 3.5)
 _MEASURE_SECONDS = 0.5
+_NO_PORT = ProbeResult(outcome=PROBE_OUTCOME_NO_ROUTE)  # for an address that could not be bound
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,7 @@ async def probe(agents: Sequence[Agent], kind: str) -> dict[Agent, Endpoint]:
     return endpoints
 
 
-async def measure(endpoints: dict[Agent, Endpoint]) -> list[pb.MeasuredLink]:
+async def measure(endpoints: dict[Agent, Endpoint], kind: str) -> list[pb.MeasuredLink]:
     """One pair at a time, so that each has the network to itself."""
     agents = {agent.facts.network_id: agent for agent in endpoints}.values()
     links = []
@@ -62,10 +64,12 @@ async def measure(endpoints: dict[Agent, Endpoint]) -> list[pb.MeasuredLink]:
             connect_seconds=_CONNECT_SECONDS[-1],
             measure_seconds=_MEASURE_SECONDS,
         )
-        links += [
-            pb.MeasuredLink(source=source.host, target=target.host, interface=interface, result=one)
-            for one in (await source.ask(dial=question)).probes
-        ]
+        (result,) = (await source.ask(dial=question)).probes or [_NO_PORT]
+        if result.outcome != PROBE_OUTCOME_PASSED:
+            probes = {(0, 1, interface.ip): result}
+            raise Failed(*network_faults.explain([source, target], [[], [interface]], probes, kind))
+        hosts = {"source": source.host, "target": target.host}
+        links.append(pb.MeasuredLink(**hosts, interface=interface, result=result))
     return links
 
 
@@ -83,9 +87,9 @@ async def _dial_all(
     async def dial_from(source: int) -> None:
         network = agents[source].facts.network_id
         peers = [index for index, one in enumerate(agents) if one.facts.network_id != network]
-        for peer in peers:  # stands for an address on which no port could be opened
+        for peer in peers:
             for interface in offered[peer]:
-                probes[source, peer, interface.ip] = ProbeResult(outcome=PROBE_OUTCOME_NO_ROUTE)
+                probes[source, peer, interface.ip] = _NO_PORT
         targets = [(peer, port) for peer in peers for port in ports[peer]]
         question = DialQuestion(targets=[port for _, port in targets], connect_seconds=seconds)
         answer = await agents[source].ask(dial=question)
