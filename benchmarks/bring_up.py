@@ -12,18 +12,32 @@ import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from shardmesh_worker.progress import STALL_SECONDS, Activity
 from tests.support.checkpoints import save_tied_model
 from tests.support.hosts import Cluster
+from tests.support.mesh import WITH_TOKEN, Mesh
 from tests.support.processes import eventually
-from tests.support.sabotage import Sabotage
+from tests.support.sabotage import Sabotage, gpu
 from tests.support.site import Site, site
 
-_HEALTHY_SECONDS = 2
+
+class Row(NamedTuple):
+    name: str
+    times: list[float]
+    target: int
+
+    @property
+    def is_missed(self) -> bool:
+        return max(self.times) > self.target
+
+    def __str__(self) -> str:
+        figures = f"{statistics.median(self.times):.1f} | {max(self.times):.1f}"
+        return f"| {self.name} | {figures} | {self.target}{', **missed**' * self.is_missed} |"
 
 
 class Case(NamedTuple):
@@ -40,7 +54,9 @@ def cases(place: Site, model: Path) -> list[Case]:
         Case("Other torch", "version-skew", 15, place.other_torch),
         Case("A changed weight file", "weights-differ", 15, lambda: place.other_weights(model)),
         Case("A firewall drops", "peer-unreachable", 15, lambda: place.firewall(place.b, "drop")),
-        Case("It rejects", "peer-unreachable", 15, lambda: place.firewall(place.b, "reject")),
+        Case(
+            "A firewall rejects", "peer-unreachable", 15, lambda: place.firewall(place.b, "reject")
+        ),
         Case("Address translation", "peer-unreachable", 15, place.translation),
         Case("A narrow hop", "large-packets-lost", 15, lambda: place.narrow_hop(1372)),
         Case("A wrong collective", "collective-wrong", 30, orders={"trial": "wrong"}),
@@ -54,9 +70,9 @@ def moment(condition: Callable[[], object], what: str) -> float:
     return time.monotonic()
 
 
-def workers(cluster: Cluster, count: int, phase: str = "") -> float:
+def workers(mesh: Mesh, count: int, phase: str = "") -> float:
     def are_there() -> bool:
-        return sum(phase in worker.phase for worker in cluster.status().workers) == count
+        return sum(phase in worker.phase for worker in mesh.status().workers) == count
 
     return moment(are_there, f"{count} workers")
 
@@ -71,41 +87,68 @@ def time_to_name(place: Site, cluster: Cluster, case: Case, folder: str) -> floa
 
 
 def time_added(place: Site, cluster: Cluster) -> float:
-    """From the ranks' import of torch to serving, so also connecting and a tiny model's load."""
+    """An upper bound. It counts connecting, a tiny model's load, and checks that imports hide."""
     workers(cluster, 1)
     with place.worker_b():
+        joined = workers(cluster, 2)
+        probed = moment(lambda: cluster.group().phase not in ("comparing", "probing"), "probes")
         imported = workers(cluster, 2, "running")
-        return moment(lambda: cluster.status().ready, "the mesh") - imported
+        return probed - joined + moment(lambda: cluster.status().ready, "the mesh") - imported
 
 
-def measure(runs: int, folder: str) -> list[tuple[str, list[float], int]]:
-    model = save_tied_model(Path(folder, "model"))
+def time_to_serve(model: Path, sabotage: Sabotage) -> tuple[float, int]:
+    """Of two ranks on one host, with the number of tries that it took."""
+    with Mesh() as mesh:
+        mesh.start("scheduler", model, "-tp=2")
+        mesh.start("worker", "--ranks=2", env=WITH_TOKEN | sabotage.env)
+        joined = workers(mesh, 1)
+        eventually(lambda: mesh.status().ready, "the mesh", seconds=120)
+        return time.monotonic() - joined, mesh.group().epoch
+
+
+def between_hosts(model: Path, runs: int, folder: str) -> Iterator[Row]:
     with site() as place, place.cluster(model) as cluster:
         joined = workers(cluster, 1)
         logged = moment(lambda: "rank-missing: 1 of" in cluster.worker_a.log, "the worker's log")
-        rows = [("A missing rank, until it is logged", [logged - joined], 15)]
+        yield Row("A missing rank, until it is logged (one run)", [logged - joined], 15)
         for case in cases(place, model):
-            print(f"Staging: {case.name}", file=sys.stderr)
             times = [time_to_name(place, cluster, case, folder) for _ in range(runs)]
-            rows.append((f"{case.name}: `{case.code}`", times, case.target))
+            yield Row(f"{case.name}: `{case.code}`", times, case.target)
         times = [time_added(place, cluster) for _ in range(runs)]
-        return [*rows, ("Healthy: from torch imported to serving", times, _HEALTHY_SECONDS)]
+        yield Row("What the checks add to a healthy start, at most", times, 2)
+
+
+def worked_around(model: Path, runs: int, folder: str) -> Iterator[Row]:
+    for name, orders in {
+        "A stalled trial, until it serves by a workaround": {
+            "trial": "stall",
+            "cure": "NCCL_P2P_LEVEL",
+        },
+        "A stalled capture, until it serves without graphs": {"capture": "stall"},
+    }.items():
+        sabotage = Sabotage(folder, gpus=[gpu("a"), gpu("b")], **orders)
+        yield Row(name, [time_to_serve(model, sabotage)[0] for _ in range(runs)], 30)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=3)
-    runs = parser.parse_args().runs
+    runs, report, is_missed = parser.parse_args().runs, sys.stdout, False
     if os.geteuid():
         parser.error("the hosts are network namespaces, which need root")
+    print("| Seconds from the last worker's joining | Median | Worst | Target |\n|---|---|---|---|")
+    # The services' logs go to the standard output.
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
         os.environ["XDG_CACHE_HOME"] = folder
-        rows = measure(runs, folder)  # the services' logs go to the standard output
-    print("| Seconds from the last worker's joining | Median | Worst | Target |\n|---|---|---|---|")
-    for name, times, target in rows:
-        verdict = f"{target}" + ", **missed**" * (max(times) > target)
-        print(f"| {name} | {statistics.median(times):.1f} | {max(times):.1f} | {verdict} |")
-    return any(max(times) > target for _, times, target in rows)
+        model = save_tied_model(Path(folder, "model"))
+        for rows in (between_hosts, worked_around):
+            for row in rows(model, runs, folder):
+                print(row, file=report, flush=True)
+                is_missed |= row.is_missed
+        slow = Sabotage(folder, load="slow", deadline=round(STALL_SECONDS[Activity.LOADING]))
+        seconds, tries = time_to_serve(model, slow)
+    print(f"\nA load of twice its deadline served after {seconds:.0f} s, at try {tries}.")
+    return is_missed or tries > 1
 
 
 if __name__ == "__main__":
