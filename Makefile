@@ -14,8 +14,9 @@ demo: .venv/server
 serve: .venv/server
 	exec $(BIN)/shardmesh serve $(MODEL) $(ARGS)
 
+# Two files at a time, since many tests mostly wait for a deadline. ARGS=-n0 runs them in turn.
 test: .venv/dev
-	$(BIN)/pytest --ignore tests/install $(ARGS)
+	$(BIN)/pytest -n2 --dist loadfile --no-loadscope-reorder --ignore tests/install $(ARGS)
 	$(if $(ARGS),,$(MAKE) test-triton)
 
 # The GPU path without a GPU: compiled for real cards, and run under Triton's interpreter.

@@ -7,11 +7,10 @@ import socket
 import pytest
 
 from shardmesh import InvalidRequestError, SamplingParams
-from shardmesh_common.addresses import free_ports
 from tests.support.checkpoints import CONTEXT, edit_config
 from tests.support.mesh import Mesh, serving
 from tests.support.oracle import tokenizer_of
-from tests.support.processes import Service, refusal, run
+from tests.support.processes import Service, free_ports, refusal, run
 
 
 def serve_refusal(*arguments):

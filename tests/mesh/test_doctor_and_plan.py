@@ -6,10 +6,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from shardmesh_common.addresses import free_ports
 from tests.support.hub import NAME, hub_with
 from tests.support.mesh import WITH_TOKEN
-from tests.support.processes import refusal, run
+from tests.support.processes import free_ports, refusal, run
 from tests.support.sabotage import GIB, Sabotage, gpu
 
 SECRETS = {

@@ -2,10 +2,9 @@ import re
 import shutil
 import threading
 
-from shardmesh_common.addresses import free_ports
 from tests.support.hub import NAME, hub_with
 from tests.support.mesh import WITH_TOKEN, Mesh, greedy, serving
-from tests.support.processes import eventually, refusal
+from tests.support.processes import eventually, free_ports, refusal
 from tests.support.sabotage import Sabotage
 
 

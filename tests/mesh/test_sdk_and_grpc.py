@@ -6,10 +6,10 @@ import subprocess
 import pytest
 
 from shardmesh import AsyncClient, Client, InvalidRequestError, ShardmeshError, UnavailableError
-from shardmesh_common.addresses import free_ports
 from tests.support.checkpoints import END_IDS, VOCABULARY
 from tests.support.mesh import greedy
 from tests.support.oracle import tokenizer_of
+from tests.support.processes import free_ports
 
 CHAT = [{"role": "user", "content": "the lazy dog"}]
 

@@ -10,9 +10,8 @@ import pytest
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2 as otlp
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2_grpc as otlp_grpc
 
-from shardmesh_common.addresses import free_ports
 from tests.support.mesh import TOKEN, WITH_TOKEN, greedy, serving
-from tests.support.processes import eventually
+from tests.support.processes import eventually, free_ports
 
 TRACE_ID, CLIENT_SPAN_ID = "ab" * 16, "cd" * 8
 PROMPT = "a very private question"

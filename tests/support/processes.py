@@ -1,6 +1,10 @@
 """The `shardmesh` command, run as users run it."""
 
+import contextlib
+import itertools
 import os
+import random
+import socket
 import subprocess
 import sys
 import tempfile
@@ -11,12 +15,27 @@ import psutil
 
 SHARDMESH = str(Path(sys.executable).with_name("shardmesh"))
 PATIENCE = 40  # only a failing test waits this long
+_RUNNER = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:])
+_RUNNERS = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))
+_FIRST_PORT = random.SystemRandom().randrange(10_000, 28_000)
+_PORTS = itertools.cycle(p for p in range(_FIRST_PORT, 32_768) if p % _RUNNERS == _RUNNER)
 
 
 def environment(extra=None):
     """Without settings of the developer's that would reach the services."""
     kept = {k: v for k, v in os.environ.items() if not k.startswith(("SHARDMESH_", "OTEL_"))}
     return kept | {"CUDA_VISIBLE_DEVICES": ""} | (extra or {})
+
+
+def free_ports(count):
+    """Below the ports that the kernel hands out, and apart from those of tests that run beside."""
+    ports = []
+    for port in itertools.islice(_PORTS, 1000):
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            ports.append(port)
+        if len(ports) == count:
+            return ports
+    raise AssertionError("No ports are free")
 
 
 def eventually(condition, what, seconds=PATIENCE):
