@@ -4,7 +4,7 @@ import threading
 
 from tests.support.hub import NAME, hub_with
 from tests.support.mesh import WITH_TOKEN, Mesh, greedy, serving
-from tests.support.processes import eventually, free_ports, refusal
+from tests.support.processes import eventually, free_ports, refusal, run
 from tests.support.sabotage import Sabotage
 
 
@@ -48,3 +48,21 @@ def test_a_download_that_stands_still_is_named_but_not_cut_off(tied_model, tmp_p
         flows.set()
         eventually(lambda: mesh.status().ready, "the mesh")
         assert (mesh.status().diagnoses, sent.count("model.safetensors")) == ([], 1)
+
+
+def test_a_damaged_download_is_fetched_again_after_pasting_the_fix(tied_model, tmp_path):
+    with hub_with(tied_model, wait_for_weights=lambda: None) as (hub, _), Mesh() as mesh:
+
+        def cache(name):
+            variables = {"HF_HUB_CACHE": str(tmp_path / name), "HF_ENDPOINT": hub}
+            return WITH_TOKEN | variables | {"HF_HUB_DISABLE_IMPLICIT_TOKEN": "1"}
+
+        mesh.start("scheduler", NAME, "-tp", 2, env=cache("good"))
+        mesh.start("worker", env=cache("it's bad"))
+        (file,) = eventually(lambda: [*tmp_path.glob("*/*/snapshots/*/*.safetensors")], "weights")
+        file.write_bytes(file.read_bytes()[:-4] + b"rot!")
+        mesh.start("worker", env=cache("good"))
+        damaged = mesh.diagnosis("weights-differ", "is not what the hub published")
+        assert run("-c", damaged.fix.partition("run there: ")[2], command=["sh"]).returncode == 0
+        eventually(lambda: mesh.status().ready, "the mesh")
+        assert file.read_bytes() == (tied_model / file.name).read_bytes()

@@ -5,6 +5,7 @@ import os
 import re
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import psutil
@@ -129,6 +130,18 @@ def test_a_load_that_crashes_or_stalls_names_its_rank_and_a_slow_one_ends(cell, 
         epoch = cell.group().epoch
         cell.wait_until_ready()
         assert (cell.group().epoch, cell.status().diagnoses) == (epoch, [])
+
+
+def test_ranks_with_unequal_memory_use_the_smaller_cache_beside_another_mesh(cell, mesh, tmp_path):
+    free = 4 * 2**20
+    with worker(cell, Sabotage(tmp_path, memory=free), "--ranks", 2):
+        cell.wait_until_ready()
+        group = cell.group()
+        assert 0 < group.kv_blocks * group.ranks[1].kv_block_bytes < free
+        assert group.kv_blocks < mesh.group().kv_blocks
+        with ThreadPoolExecutor() as pool:
+            one, other = pool.map(lambda m: m.client.generate("hi", greedy(50)), (cell, mesh))
+        assert one.token_ids == other.token_ids
 
 
 def test_running_out_of_memory_while_loading_ends_serve(tied_model, tmp_path):

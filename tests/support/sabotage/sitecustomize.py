@@ -5,6 +5,7 @@ deadline   the seconds that a rank may go without progress, once it has imported
 trial      "stall" or "wrong": what all-reduces do, unless the variable `cure` has been set
 capture    "stall" or "crash": what graph capture does, unless it has been given up
 load       "slow", "stall", "crash" or "out-of-memory": how rank 1 loads
+memory     the bytes that rank 1 finds free once it has loaded
 """
 
 import dataclasses
@@ -62,7 +63,7 @@ def sabotage_rank():
 
     from shardmesh_protos.v1.membership_pb2 import Phase
     from shardmesh_worker.progress import Activity
-    from shardmesh_worker.rank import life
+    from shardmesh_worker.rank import kv_budget, life
 
     live, connect, prepare = life.live, life._connect, life.prepare
 
@@ -106,6 +107,8 @@ def sabotage_rank():
             send(**message)
 
         link.send = send_after_capture
+        if group.rank == 1 and (free := orders().get("memory")):
+            kv_budget.available_memory = lambda: free
         if fault := orders().get("load"):
             load_badly(fault, group, progress)
         return prepare(spec, place, group, link, progress)
