@@ -17,6 +17,12 @@ from shardmesh_worker.rank_process import RankSpec
 from shardmesh_worker.traces import STACK_SIGNAL
 
 
+def _unless_exit(event: "sys.UnraisableHookArgs") -> None:
+    """SIGTERM may arrive within a destructor, when the rank is ending anyway."""
+    if event.exc_type is not SystemExit:
+        sys.__unraisablehook__(event)
+
+
 def main() -> int:
     spec, progress = RankSpec(**json.loads(sys.argv[1])), Progress(int(sys.argv[2]))
     # faulthandler needs no GIL, so it also shows a rank that is stuck inside a library.
@@ -30,6 +36,7 @@ def main() -> int:
         from shardmesh_worker.rank.life import live
 
         signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+        sys.unraisablehook = _unless_exit
         with exporting_traces("worker"):
             live(spec, progress)
     except SystemExit:
