@@ -114,6 +114,9 @@ class Cell:
             self._halt()
             return
         self._bulletin.post(faults)
+        self._tell_routers()
+
+    def _tell_routers(self) -> None:
         if (readiness := self._assess()) != self.readiness:
             self.readiness = readiness
             for watcher in self.watchers:
@@ -158,7 +161,7 @@ class Cell:
         name = next(f"g{n}" for n in itertools.count() if f"g{n}" not in taken)
         hosts = listed(seat.host for seat in seats)
         _log.info("Forming %s from %d rank(s) on %s", name, len(seats), hosts)
-        formation = Formation(Crew(name, seats, self.roster), self._purpose)
+        formation = Formation(Crew(name, seats, self.roster), self._purpose, self._tell_routers)
         task = self.formations[formation] = asyncio.create_task(formation.run())
         task.add_done_callback(self._pass_on_error)
 

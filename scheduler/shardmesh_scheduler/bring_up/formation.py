@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from shardmesh_protos.v1 import membership_pb2 as pb
@@ -35,11 +36,13 @@ class Purpose:
 
 
 class Formation:
-    def __init__(self, crew: Crew, purpose: Purpose) -> None:
+    def __init__(self, crew: Crew, purpose: Purpose, on_stop: Callable[[], None]) -> None:
+        """`on_stop` is called when the group no longer serves, before its requests fail."""
         self.crew = crew
         self.checks = Checks(crew)
         self.group: Group | None = None  # while it serves
         self._purpose = purpose
+        self._on_stop = on_stop
         self._faults: list[Fault] = []
         self._failed_in = Stage.COMPARING
         self._failed_starts = 0
@@ -127,7 +130,6 @@ class Formation:
     def _after(self, failed: Failed) -> float:
         """Note the faults and clear up. Returns the time to wait before the next try."""
         crew, faults = self.crew, failed.faults
-        self._stop_serving(for_clients(faults))
         was_capturing = isinstance(failed, RankFailed) and "capturing" in failed.phases
         if was_capturing and not self._purpose.graphs_given_up:
             self._purpose.graphs_given_up, faults = _without_graphs(faults[0]), []
@@ -140,12 +142,14 @@ class Formation:
         self._faults, self._failed_in, crew.furthest = faults, crew.stage, Stage.COMPARING
         if crew.stage == Stage.SERVING:
             crew.stage = Stage.COMPARING
+        self._stop_serving(for_clients(failed.faults))
         crew.roster.announce()
         return pause
 
     def _stop_serving(self, reason: str) -> None:
         group, self.group = self.group, None
         if group:
+            self._on_stop()
             group.end(reason)
 
     async def _right_weights(self) -> weights.Copies:
