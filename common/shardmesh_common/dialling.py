@@ -64,7 +64,8 @@ def until_lost(address: Address) -> Iterator[None]:
         raise_if_misdirected(error.code(), address)
         if error.code() == grpc.StatusCode.FAILED_PRECONDITION:
             raise OperatorError(f"{address} {error.details()}") from None
-        cause = error.details() or error.code().name
+        is_explained = error.code() != grpc.StatusCode.INTERNAL  # as when a write failed first
+        cause = (is_explained and error.details()) or "the stream broke"
     if not lifeline.has_parent():  # `serve` is about to say what became of its scheduler
         _log.warning("Lost the scheduler at %s (%s).", address, cause)
 

@@ -19,7 +19,8 @@ from shardmesh_scheduler.roster import Roster
 
 _log = logging.getLogger(__name__)
 _SILENCE_SECONDS = 4 * HEARTBEAT_SECONDS
-_LATE_SECONDS = 2
+_SUSPECT_SECONDS = 3 * HEARTBEAT_SECONDS  # gRPC's keepalive may end a stream this early
+_BURST_SECONDS = 2
 _PROGRESS_LOG_SECONDS = 5
 
 
@@ -96,6 +97,7 @@ class _AgentStream:
         self._agent = agent
         self._roster = roster
         self._heard_at = time.monotonic()
+        self._gap = 0.0  # the silence before the last burst of messages
         self._said_goodbye = False
 
     async def hear(self, requests: AsyncIterator[pb.JoinAgentRequest]) -> None:
@@ -103,6 +105,8 @@ class _AgentStream:
         patience = _SILENCE_SECONDS if self._agent.seats else None
         with contextlib.suppress(TimeoutError):
             while request := await asyncio.wait_for(anext(requests, None), patience):
+                if (silence := time.monotonic() - self._heard_at) > _BURST_SECONDS:
+                    self._gap = silence
                 self._heard_at = time.monotonic()
                 if request.HasField("goodbye"):
                     self._said_goodbye = True
@@ -113,12 +117,14 @@ class _AgentStream:
         host, silence = self._agent.host, time.monotonic() - self._heard_at
         if self._said_goodbye or not self._agent.seats:
             return None
-        if silence > _SILENCE_SECONDS + _LATE_SECONDS:  # this process missed its own deadline
+        # After a pause of its own, this process is late, or reads old messages and the end at once.
+        is_backlog = silence < _BURST_SECONDS and self._gap > _SUSPECT_SECONDS
+        if is_backlog or silence > _SILENCE_SECONDS + _BURST_SECONDS:
             return (
-                f"was lost while the scheduler itself stood still, for up to {silence:.0f} s.",
+                "was lost while the scheduler itself stood still.",
                 "Look on the scheduler's host for what halts it. Workers join again by themselves.",
             )
-        if silence > 3 * HEARTBEAT_SECONDS:
+        if silence > _SUSPECT_SECONDS:
             return (
                 f"stopped answering for {silence:.0f} s: it is frozen, or its host is cut off.",
                 f"Check {host} and its network. It joins again by itself once it can.",

@@ -54,7 +54,10 @@ class Roster:
         how, fix = loss or ("was stopped.", "Start it again.")
         message = f"The worker with pid {agent.hello.pid} on {agent.host} {how}"
         fault = Fault("rank-missing", [], message, fix, other_hosts=[agent.host])
-        self.loss = fault if loss else self.loss
+        is_back = any(
+            (a.host, a.hello.pid) == (agent.host, agent.hello.pid) for a in self.agents.values()
+        )
+        self.loss = fault if loss and not is_back else self.loss
         self.on_leave(agent, fault)
         self.announce()
 

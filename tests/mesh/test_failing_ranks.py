@@ -4,7 +4,6 @@ import mmap
 import os
 import re
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -188,12 +187,13 @@ def test_a_worker_and_a_router_of_another_release_are_named(cell):
 
 def test_a_frozen_scheduler_does_not_blame_its_workers(cell):
     with cell.start("worker") as agent:
-        eventually(lambda: cell.status().workers, "the worker")
+        agent.wait_for_log("Starting ranks")
         cell.scheduling.process.suspend()
         try:
-            time.sleep(15)  # past its deadline for heartbeats, which it must then see it has missed
             agent.wait_for_log("Lost the scheduler")
+            agent.process.terminate()  # or it might be back before its loss is logged
+            agent.process.wait(30)
         finally:
             cell.scheduling.process.resume()
         cell.scheduling.wait_for_log("while the scheduler itself stood still")
-        assert "it is frozen" not in cell.scheduling.log
+        assert not re.search("it is frozen|it was killed or", cell.scheduling.log)
