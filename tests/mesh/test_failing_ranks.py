@@ -157,7 +157,7 @@ def test_an_odd_worker_is_left_out_and_the_others_serve(cell):
         cell.start("worker"),
         cell.start("worker", env=WITH_TOKEN | {"TORCH_GLOO_LAZY_INIT": "1"}),
     ):
-        cell.diagnosis("version-skew", "TORCH_GLOO_LAZY_INIT")
+        cell.diagnosis("version-skew", "unset TORCH_GLOO_LAZY_INIT")
         with cell.start("worker"):
             cell.wait_until_ready()
             assert [diagnosis.code for diagnosis in cell.status().diagnoses] == ["version-skew"]

@@ -73,7 +73,11 @@ def of_router(host: str, theirs: Mapping[str, str], ours: Mapping[str, str]) -> 
 def between_hosts(agents: Sequence[Agent], kind: str) -> list[Fault]:
     """Each is held against one of the majority, so that the odd one out gets the fix."""
     views = {agent: _must_agree(agent, kind) for agent in agents}
-    usual = max(agents, key=lambda agent: list(views.values()).count(views[agent]))
+    votes = {agent: list(views.values()).count(views[agent]) for agent in agents}
+    settings = {
+        agent: len(agent.facts.variables.keys() & _AGREED_VARIABLES[kind]) for agent in agents
+    }
+    usual = max(agents, key=lambda agent: (votes[agent], -settings[agent]))
     return [_difference(usual, agent, kind) for agent in agents if views[agent] != views[usual]]
 
 
