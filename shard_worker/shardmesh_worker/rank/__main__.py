@@ -6,6 +6,7 @@ import logging
 import os
 import signal
 import sys
+from typing import NoReturn
 
 from shardmesh_common import lifeline
 from shardmesh_common.errors import DiagnosedError, OperatorError
@@ -23,7 +24,8 @@ def _unless_exit(event: "sys.UnraisableHookArgs") -> None:
         sys.__unraisablehook__(event)
 
 
-def main() -> int:
+def main() -> NoReturn:
+    """Exits while an error still holds the process group, since tearing one down can hang."""
     spec, progress = RankSpec(**json.loads(sys.argv[1])), Progress(int(sys.argv[2]))
     # faulthandler needs no GIL, so it also shows a rank that is stuck inside a library.
     faulthandler.register(STACK_SIGNAL, int(sys.argv[3]))
@@ -40,18 +42,18 @@ def main() -> int:
         with exporting_traces("worker"):
             live(spec, progress)
     except SystemExit:
-        return 0
+        os._exit(0)
     except DiagnosedError as error:
         progress.record_error(error.message, error.code, error.fix, is_mistake=True)
-        return 1
+        os._exit(1)
     except (OperatorError, ModelError) as error:
         progress.record_error(str(error), is_mistake=True)
-        return 1
+        os._exit(1)
     except Exception as error:
         progress.record_error(f"{type(error).__name__}: {error}", is_mistake=False)
         logging.exception("The rank failed")
-        return 1
-    return 0
+        os._exit(1)
+    os._exit(0)
 
 
-os._exit(main())  # tearing down a process group can hang
+main()
