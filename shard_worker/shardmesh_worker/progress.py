@@ -27,10 +27,10 @@ class Activity(enum.IntEnum):
 
 # How long each activity may go without progress during bring-up.
 STALL_SECONDS = {
-    Activity.IMPORTING: 25.0,
+    Activity.IMPORTING: 20.0,
     Activity.CONNECTING: 20.0,
-    Activity.LOADING: 25.0,
-    Activity.COMPUTING: 25.0,
+    Activity.LOADING: 20.0,
+    Activity.COMPUTING: 25.0,  # warming up compiles kernels
     Activity.WAITING_FOR_PEERS: 25.0,
     Activity.CAPTURING: 20.0,
 }
