@@ -64,7 +64,9 @@ def _devices(kind: str, memory: str | None, ranks: int) -> list[Device]:
     from shardmesh_worker.devices import choose_devices
     from shardmesh_worker.facts import host_facts
 
-    is_cpu = choose_devices(kind, None) == ["cpu"]
+    is_cpu = kind == "cpu" or choose_devices("auto", None) == ["cpu"]
+    if is_cpu and kind == "cuda":
+        raise OperatorError("torch can use no GPU here. To plan for one, pass --device-memory.")
     facts = host_facts(None, with_gpus=not is_cpu)
     if is_cpu:
         free = facts.memory_available

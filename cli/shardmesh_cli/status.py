@@ -81,16 +81,20 @@ def _render(report: dict[str, Any]) -> list[output.Part]:
             if group["state"] == "serving"
             else "in the phase {phase}"
         )
-        heads = ["Rank", "Host", "Pid", "Phase", "Device", "Back end", "Threads", "Collectives"]
+        heads = ["Rank", "Host", "Pid", "Phase", "Back end", "Threads", "Collectives"]
         rows = [
             [
-                *(rank["rank"], rank["host"], rank["pid"] or "", _phase(rank), rank["device"]),
+                *(rank["rank"], _place(rank), rank["pid"] or "", _phase(rank)),
                 *(rank["backend"], rank["threads"] or "", _collectives(rank)),
             ]
             for rank in group["ranks"]
         ]
         parts += [output.line(summary.format(**group)), output.table(heads, rows)]
     return parts + output.diagnoses(report["diagnoses"])
+
+
+def _place(rank: dict[str, Any]) -> str:
+    return str(rank["host"]) + ("" if rank["device"] == "cpu" else f" {rank['device']}")
 
 
 def _phase(member: dict[str, Any]) -> str:

@@ -29,6 +29,11 @@ class Launch:
         if bad := [name for name in _NUMBERS if not os.environ[name].isdecimal()]:
             raise OperatorError(f"{bad[0]} must be a number. Unset it, or start with torchrun.")
         rank, size, local_rank, local_size, port = (int(os.environ[name]) for name in _NUMBERS)
+        if not (rank < size and local_rank < local_size):
+            raise OperatorError(
+                "RANK must be below WORLD_SIZE, and LOCAL_RANK below LOCAL_WORLD_SIZE. "
+                "Unset them, or start with torchrun."
+            )
         return cls(rank, size, local_rank, local_size, Address(os.environ["MASTER_ADDR"], port))
 
     async def share(self, line: str, seconds: int) -> str:

@@ -61,6 +61,15 @@ def test_a_doctor_that_cannot_begin_still_reports_its_host(flags, code):
     assert report["hosts"][0]["versions"]["torch"] == torch.__version__
 
 
+def test_mistakes_get_a_message(tied_model):
+    numbers = {"RANK": "0", "WORLD_SIZE": "1", "LOCAL_RANK": "1", "LOCAL_WORLD_SIZE": "1"}
+    launch = numbers | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "9"}
+    assert "LOCAL_RANK below" in refusal("doctor", env=launch)
+    assert "Choose from: " in refusal("doctor", "--interface", "nope")
+    assert "pass --device-memory" in refusal("plan", tied_model, "--device=cuda")
+    assert "bad-layout" in refusal("plan", tied_model, "-tp", 10)
+
+
 def test_a_doctor_does_not_join_a_scheduler(mesh):
     assert "is a scheduler" in refusal("doctor", "--join", mesh.scheduler, env=WITH_TOKEN)
 

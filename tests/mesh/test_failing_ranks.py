@@ -143,13 +143,20 @@ def test_ranks_with_unequal_memory_use_the_smaller_cache_beside_another_mesh(cel
         assert one.token_ids == other.token_ids
 
 
-def test_running_out_of_memory_while_loading_ends_serve(tied_model, tmp_path):
+@pytest.mark.parametrize(
+    ("fault", "error", "tries"),
+    [
+        ("out-of-memory", "out-of-memory: Rank 1 .* 2.00 GiB.* above 2", 1),
+        ("crash", "rank-crashed: Rank 1 .* the disk is on fire", 3),
+    ],
+)
+def test_serve_ends_when_no_retry_can_help(tied_model, tmp_path, fault, error, tries):
     with Mesh() as mesh:
-        env = Sabotage(tmp_path, load="out-of-memory").env
-        serve = mesh.start("serve", tied_model, "-tp", 2, env=env)
+        serve = mesh.start("serve", tied_model, "-tp", 2, env=Sabotage(tmp_path, load=fault).env)
         assert serve.process.wait(100) == 1
-        assert re.search("Error: out-of-memory: Rank 1 .* 2.00 GiB.* above 2", serve.log)
-        assert "Traceback" not in serve.log
+        assert re.search(f"Error: {error}", serve.log)
+        assert len(re.findall(r"g0, epoch \d+: loading", serve.log)) == tries
+        assert ("Traceback" in serve.log) == (fault == "crash")
 
 
 def test_an_odd_worker_is_left_out_and_the_others_serve(cell):

@@ -17,6 +17,10 @@ _COLLECTIVE_FIXES = {
     "cuda": "Check that the hosts have one driver and no GPU errors in dmesg. "
     "For NCCL's full account, run: NCCL_DEBUG=INFO shardmesh doctor",
 }
+_CORRUPTION_FIX = (
+    "Look for memory and network card errors in dmesg, and try pairs of hosts with: "
+    "shardmesh doctor"
+)
 
 
 @dataclass(frozen=True)
@@ -106,7 +110,8 @@ def _failure(one: Witness, witnesses: Sequence[Witness]) -> Fault:
     message = f"{one}: {error.message}"
     if error.code == "collective-wrong":
         seats = [witness.seat for witness in witnesses]
-        return Fault(error.code, seats, message + _evidence(one), _COLLECTIVE_FIXES[seat.kind])
+        fix = _CORRUPTION_FIX if seat.kind == "cpu" else _COLLECTIVE_FIXES[seat.kind]
+        return Fault(error.code, seats, message + _evidence(one), fix)
     if error.code == "device-busy":
         return devices.busy(seat, message)
     if error.code == "out-of-memory":
