@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.hosts import cable, hosts
+from tests.support.hosts import bridge, hosts
 from tests.support.hub import NAME, hub_with
 from tests.support.mesh import Mesh
 from tests.support.processes import Service, environment, eventually, run
@@ -41,9 +41,9 @@ def test_the_services_form_one_group_and_answer(tied_model, tmp_path):
     image = dict(re.findall(r"(\w+)=(/cache\S*)", DOCKERFILE))
 
     with contextlib.ExitStack() as stack:
-        names = [service["hostname"] for service in services.values()]
-        switch, *containers = stack.enter_context(hosts("switch", *names))
-        connect_to_bridge(switch, dict(zip(services, containers, strict=True)))
+        assert all(service["hostname"] == name for name, service in services.items())
+        switch, *containers = stack.enter_context(hosts("switch", *services))
+        bridge(switch, containers)
         _, downloads = stack.enter_context(hub_with(tied_model, switch.listener(80)))
         commands, logs = {}, {}
         for name, host in zip(services, containers, strict=True):
@@ -79,14 +79,3 @@ def test_the_services_form_one_group_and_answer(tied_model, tmp_path):
         logs["scheduler"].wait_for_log("The worker on worker-2 left")
         assert not is_healthy("worker-2")
         assert not is_healthy("router")
-
-
-def connect_to_bridge(switch, containers):
-    switch.sh(
-        "ip link add br0 type bridge; ip address add 172.18.0.1/16 dev br0; ip link set br0 up"
-    )
-    addresses = {name: f"172.18.0.{number}" for number, name in enumerate(containers, 2)}
-    for number, (name, host) in enumerate(containers.items()):
-        cable((host, "eth0", f"{addresses[name]}/16"), (switch, f"veth{number}"))
-        switch.sh(f"ip link set veth{number} master br0")
-        host.resolve(*(f"{ip} {other}" for other, ip in addresses.items()))

@@ -55,7 +55,7 @@ def assert_comes_up(cluster):
 
 
 def test_a_missing_rank_is_named_and_then_two_hosts_give_the_bits_of_one(place, cluster, mesh):
-    """Report 3 too: gloo would have bound to 127.0.1.1."""
+    """Left to itself, gloo would bind to 127.0.1.1."""
     missing = cluster.diagnosis("rank-missing", "1 of the 2 ranks")
     assert (missing.hosts, "1 from node-a" in missing.message) == (["node-a"], True)
     command = missing.fix.partition("run: shardmesh ")[2].split()
@@ -74,7 +74,7 @@ def test_a_missing_rank_is_named_and_then_two_hosts_give_the_bits_of_one(place, 
     assert "dport 53 counter packets 0 " in place.hop.output("nft", "list", "ruleset")
 
 
-def test_report_1_other_source_and_then_other_torch(place, cluster):
+def test_other_source_and_then_other_torch(place, cluster):
     with contextlib.ExitStack() as source, contextlib.ExitStack() as torch:
         source.enter_context(place.other_source())
         torch.enter_context(place.other_torch())
@@ -113,7 +113,7 @@ def test_a_firewall_that_drops_and_then_one_that_rejects(place, cluster):
             assert_comes_up(cluster)
 
 
-def test_report_5_address_translation(place, cluster):
+def test_a_container_behind_address_translation(place, cluster):
     with place.translation(), place.worker_b() as worker:
         hidden = cluster.diagnosis("peer-unreachable", "node-b is behind address translation")
         assert "sees it as 10.77.1.1" in hidden.message

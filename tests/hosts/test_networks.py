@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.hosts import cable, hosts
+from tests.support.hosts import bridge, cable, hosts
 from tests.support.mesh import TOKEN
 from tests.support.processes import SHARDMESH, Service, run
 
@@ -37,7 +37,7 @@ def check_up(pair, address, *, env_of_b=None):
     return report
 
 
-def test_reports_3_and_5_of_four_networks_the_fast_one_that_works_is_chosen(pair):
+def test_of_four_networks_the_fast_one_that_works_is_chosen(pair):
     a, b = pair
     cable((a, "eth0", "10.1.0.1/24"), (b, "eno1", "10.1.0.2/24"))  # slow, and to the scheduler
     cable((a, "eth1", "10.2.0.1/24"), (a, "unplugged"))
@@ -69,6 +69,24 @@ def test_hosts_whose_first_addresses_differ_in_family(pair):
     report = check_up(pair, "[fd00:1::1]:7000")
     assert [link["ip"] for link in report["links"]] == ["fd00:1::2", "fd00:1::1"]
     assert report["all_reduce"]["bytes_per_second"] > 0
+
+
+def test_of_three_hosts_the_one_pair_that_is_blocked_is_named():
+    with hosts("switch", "node-a", "node-b", "node-c") as (switch, a, b, c):
+        bridge(switch, [a, b, c])
+        join = "doctor", "--join", "node-a:7000"
+        with (
+            c.rules(
+                "input", "ip saddr 172.18.0.3 ct state new reject with icmp type admin-prohibited"
+            ),
+            a.service("doctor", "--json", "--listen", "node-a:7000", "--hosts", 3) as listener,
+            b.service(*join),
+            c.service(*join),
+        ):
+            (diagnosis,) = report_of(listener)["diagnoses"]
+    assert diagnosis["hosts"] == ["node-b", "node-c"]
+    assert diagnosis["message"].startswith("node-b cannot connect to node-c at 172.18.0.4")
+    assert "-s 172.18.0.3 --dport" in diagnosis["fix"]
 
 
 def test_under_torchrun_on_two_hosts_with_no_token(pair):

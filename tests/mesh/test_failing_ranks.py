@@ -44,7 +44,7 @@ def worker(mesh, sabotage, *flags, **variables):
     return mesh.start("worker", *flags, env=WITH_TOKEN | sabotage.env | variables)
 
 
-def test_report_2_a_stalled_trial_is_worked_around_one_setting_at_a_time(cell, tmp_path):
+def test_a_stalled_trial_is_worked_around_one_setting_at_a_time(cell, tmp_path):
     orders = {"trial": "stall", "cure": "NCCL_P2P_DISABLE", "deadline": DEADLINE}
     with worker(cell, Sabotage(tmp_path, gpus=TWO_GPUS, **orders)) as agent:
         cell.diagnosis("collective-stalled", "trying NCCL_P2P_LEVEL=NVL")
@@ -71,7 +71,7 @@ def test_wrong_values_under_every_setting_end_serve(tied_model, tmp_path):
 
 
 @pytest.mark.parametrize(("fault", "code"), [("stall", "phase-stalled"), ("crash", "rank-crashed")])
-def test_report_4_a_failed_capture_gives_up_graphs(tied_model, tmp_path, fault, code):
+def test_a_failed_capture_gives_up_graphs(tied_model, tmp_path, fault, code):
     sabotage = Sabotage(tmp_path, gpus=TWO_GPUS, capture=fault, deadline=DEADLINE)
     with Mesh() as mesh:
         serve = mesh.start("serve", tied_model, env=WITH_TOKEN | sabotage.env)
@@ -95,7 +95,7 @@ def me(tmp_path):
         yield f"pid {os.getpid()} ({psutil.Process().name()})"
 
 
-def test_report_3_a_held_gpu_and_one_taken_twice(cell, tmp_path, me):
+def test_a_held_gpu_and_one_taken_twice(cell, tmp_path, me):
     held = gpu("b", holders=[os.getpid()], exclusive=True)
     sabotage = Sabotage(tmp_path, gpus=[gpu("a"), held])
     with (

@@ -157,6 +157,17 @@ def cable(one, other):
         host.wait_until_up(name)
 
 
+def bridge(switch, members):
+    """As a container network: they get 172.18.0.2 and up, and know each other by name."""
+    switch.sh("ip link add br0 type bridge; ip address add 172.18.0.1/16 dev br0")
+    switch.sh("ip link set br0 up")
+    addresses = {host: f"172.18.0.{number}" for number, host in enumerate(members, 2)}
+    for number, host in enumerate(members):
+        cable((host, "eth0", f"{addresses[host]}/16"), (switch, f"veth{number}"))
+        switch.sh(f"ip link set veth{number} master br0")
+        host.resolve(*(f"{ip} {other.name}" for other, ip in addresses.items()))
+
+
 class Cluster(Mesh):
     """A scheduler and a router on one host, which the tests reach as they do a local mesh."""
 

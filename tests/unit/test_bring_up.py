@@ -63,7 +63,7 @@ def chosen(hosts, silent=()):
     return [pick.ip for pick in picks], interfaces.nccl_variables(hosts[0], picks[0], passed)
 
 
-def test_report_5_nccl_is_pinned_to_the_fastest_interface():
+def test_nccl_is_pinned_to_the_fastest_interface():
     assert chosen([gpu_server(1), gpu_server(2)]) == (
         ["192.168.5.1", "192.168.5.2"],
         {"NCCL_SOCKET_IFNAME": "=ens1f0", "NCCL_SOCKET_FAMILY": "AF_INET"},
