@@ -102,7 +102,8 @@ class Visit:
         target = await in_background(address.target)
         async with grpc.aio.insecure_channel(target, CHANNEL_OPTIONS) as channel:
             try:
-                await asyncio.wait_for(channel.channel_ready(), seconds)
+                async with asyncio.timeout(seconds):
+                    await channel.channel_ready()
             except TimeoutError:
                 cause = await in_background(address.why_unanswered)
                 raise DiagnosedError(

@@ -80,7 +80,8 @@ async def _connected(channel: grpc.aio.Channel, address: Address) -> None:
     patience = _FIRST_NOTICE_SECONDS
     while True:
         try:
-            return await asyncio.wait_for(channel.channel_ready(), patience)
+            async with asyncio.timeout(patience):
+                return await channel.channel_ready()
         except TimeoutError:
             cause = await in_background(address.why_unanswered)
             _log.warning("%s Still trying.", unreachable(address, cause))

@@ -104,7 +104,7 @@ class _AgentStream:
         # An earlier release sends no heartbeat, and must stay long enough to be named.
         patience = _SILENCE_SECONDS if self._agent.seats else None
         with contextlib.suppress(TimeoutError):
-            while request := await asyncio.wait_for(anext(requests, None), patience):
+            while request := await _next_within(patience, requests):
                 if (silence := time.monotonic() - self._heard_at) > _BURST_SECONDS:
                     self._gap = silence
                 self._heard_at = time.monotonic()
@@ -150,3 +150,10 @@ class _AgentStream:
                     if state.ending or 0 < state.limit_seconds < state.quiet_seconds:
                         rank.note_trouble()
                     self._roster.announce()
+
+
+async def _next_within(
+    seconds: float | None, requests: AsyncIterator[pb.JoinAgentRequest]
+) -> pb.JoinAgentRequest | None:
+    async with asyncio.timeout(seconds):
+        return await anext(requests, None)

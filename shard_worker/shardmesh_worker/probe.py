@@ -111,7 +111,8 @@ async def _connected(target: pb.ProbeTarget, seconds: float) -> AsyncIterator[_C
     with socket.socket(address.family) as opened:
         opened.setblocking(False)
         opened.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        await asyncio.wait_for(asyncio.get_running_loop().sock_connect(opened, address), seconds)
+        async with asyncio.timeout(seconds):
+            await asyncio.get_running_loop().sock_connect(opened, address)
         connection = _Connection(opened, target)
         await connection.greet()
         yield connection

@@ -133,5 +133,6 @@ class RankProcess:
 
     async def _wait(self, seconds: float) -> int | None:
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._process.wait(), seconds)
+            async with asyncio.timeout(seconds):
+                await self._process.wait()
         return self._process.returncode

@@ -3,9 +3,13 @@
 import asyncio
 import sys
 
+import pytest
+
 from shardmesh_common import lifeline
 from shardmesh_worker.progress import STALL_SECONDS, Activity
 from shardmesh_worker.rank_process import RankProcess, RankSpec
+from shardmesh_worker.seat import Seat
+from tests.support.processes import PATIENCE
 
 ONE_SLOW_TENSOR_THEN_STUCK = """
 import os, signal, sys, time
@@ -39,3 +43,25 @@ def test_slow_progress_is_waited_for_and_spinning_is_not(monkeypatch):
     assert (stalled.ending, stalled.activity, stalled.library_log) == ("", "loading", "all is read")
     assert stalled.quiet_seconds > stalled.limit_seconds == 2
     assert "SIGKILL" in stopped.ending
+
+
+@pytest.mark.parametrize("turns", range(8))
+def test_a_seat_ends_when_it_is_cancelled_just_as_its_rank_does(monkeypatch, turns):
+    """At one of these turns of the loop, Python 3.11's wait_for would lose the cancellation."""
+    monkeypatch.setattr(lifeline, "child_command", lambda *_: ["sleep", "60"])
+
+    async def replace_and_cancel():
+        seat = Seat(RankSpec("", "", 0, 0, "cpu", None), "", lambda _: None)
+        running = asyncio.create_task(seat.run())
+        rank = await seat.settled()
+        seat.restart(1)
+        async with asyncio.timeout(PATIENCE):
+            while not rank.state().ending:  # noqa: ASYNC110 (it counts the loop's turns)
+                await asyncio.sleep(0)
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        running.cancel()
+        await asyncio.wait([running], timeout=PATIENCE)
+        return running.cancelled()
+
+    assert asyncio.run(replace_and_cancel())

@@ -94,7 +94,8 @@ class Checks:
 
 async def _refresh_facts(agent: Agent) -> None:
     try:
-        agent.facts = (await asyncio.wait_for(agent.ask(facts=Nothing()), _FACTS_SECONDS)).facts
+        async with asyncio.timeout(_FACTS_SECONDS):
+            agent.facts = (await agent.ask(facts=Nothing())).facts
     except TimeoutError:
         message = f"The worker on {agent.host} has not described its host in {_FACTS_SECONDS} s."
         fix = "Check there that nvidia-smi answers, and the disk that Shardmesh is installed on."
