@@ -20,7 +20,7 @@ from shardmesh_scheduler.roster import Roster
 _log = logging.getLogger(__name__)
 _SILENCE_SECONDS = 4 * HEARTBEAT_SECONDS
 _SUSPECT_SECONDS = 3 * HEARTBEAT_SECONDS  # gRPC's keepalive may end a stream this early
-_BURST_SECONDS = 2
+_PAUSE_SECONDS = 2 * HEARTBEAT_SECONDS
 _PROGRESS_LOG_SECONDS = 5
 
 
@@ -41,7 +41,9 @@ class MembershipService(MembershipServicer):
         stream = _AgentStream(agent, self._roster)
         self._roster.add(agent)
         try:
-            await race(stream.hear(requests), agent.outbox.forward(context.write))
+            await race(
+                stream.hear(requests), stream.watch_clock(), agent.outbox.forward(context.write)
+            )
         finally:
             self._roster.remove(agent, stream.loss())
 
@@ -97,7 +99,7 @@ class _AgentStream:
         self._agent = agent
         self._roster = roster
         self._heard_at = time.monotonic()
-        self._gap = 0.0  # the silence before the last burst of messages
+        self._awake_at, self._has_just_woken = time.monotonic(), False
         self._said_goodbye = False
 
     async def hear(self, requests: AsyncIterator[pb.JoinAgentRequest]) -> None:
@@ -105,21 +107,24 @@ class _AgentStream:
         patience = _SILENCE_SECONDS if self._agent.seats else None
         with contextlib.suppress(TimeoutError):
             while request := await _next_within(patience, requests):
-                if (silence := time.monotonic() - self._heard_at) > _BURST_SECONDS:
-                    self._gap = silence
                 self._heard_at = time.monotonic()
                 if request.HasField("goodbye"):
                     self._said_goodbye = True
                     return
                 self._note(request)
 
+    async def watch_clock(self) -> None:
+        """A pause of this process also ends streams, and is no fault of the workers."""
+        while True:
+            await asyncio.sleep(HEARTBEAT_SECONDS)
+            self._has_just_woken = time.monotonic() - self._awake_at > _PAUSE_SECONDS
+            self._awake_at = time.monotonic()
+
     def loss(self) -> tuple[str, str] | None:
         host, silence = self._agent.host, time.monotonic() - self._heard_at
         if self._said_goodbye or not self._agent.seats:
             return None
-        # After a pause of its own, this process is late, or reads old messages and the end at once.
-        is_backlog = silence < _BURST_SECONDS and self._gap > _SUSPECT_SECONDS
-        if is_backlog or silence > _SILENCE_SECONDS + _BURST_SECONDS:
+        if self._has_just_woken or time.monotonic() - self._awake_at > _PAUSE_SECONDS:
             return (
                 "was lost while the scheduler itself stood still.",
                 "Look on the scheduler's host for what halts it. Workers join again by themselves.",
