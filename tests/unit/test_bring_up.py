@@ -120,7 +120,7 @@ def test_skew_is_what_must_agree_and_blames_the_minority():
     assert skew.between_hosts(alike, "cuda") == []
     hosts = [host("odd", NCCL_ALGO="Tree"), *alike]
     (fault,) = skew.between_hosts(hosts, "cuda")
-    assert fault.message == "NCCL_ALGO is Tree on odd and unset on a."
+    assert fault.message == "NCCL_ALGO is Tree on odd and unset on b."
     assert fault.fix.startswith("On odd") and fault.fix.endswith("unset NCCL_ALGO")
     assert skew.between_hosts(hosts, "cpu") == []
     for seat, version in zip(seats(*alike), ["2.28.9", "2.21.5"], strict=True):
