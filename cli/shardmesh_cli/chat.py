@@ -17,6 +17,9 @@ def chat(
     system: str | None = None,
     temperature: float | None = None,
     max_tokens: int | None = None,
+    api_key: flags.ApiKey = None,
+    tls: bool = False,
+    ssl_ca_certs: flags.Authorities = None,
     config: flags.Config = None,
 ) -> None:
     """Talk to the served model, a line at a time. Ctrl-C cuts an answer short, Ctrl-D leaves.
@@ -28,14 +31,18 @@ def chat(
     system
         A system prompt.
     temperature
-        From 0, which always takes the likeliest token, to 2. Default: 1.
+        From 0, which always takes the likeliest token, to 2. Default: the model's, or 1.
     max_tokens
         The most tokens of each answer.
+    tls
+        The router takes TLS. --ssl-ca-certs implies it.
     """
     params = SamplingParams(temperature=temperature, max_tokens=max_tokens)
     messages = [{"role": "system", "content": system}] if system else []
     interactive = sys.stdin.isatty()
-    with Client(str(Address.parse(router, "--router"))) as client:
+    flags.check_api_key(api_key)
+    address = str(Address.parse(router, "--router"))
+    with Client(address, api_key=api_key, tls=ssl_ca_certs or tls) as client:
         model = client.model_info(timeout=10)
         if interactive:
             with contextlib.suppress(ImportError):
@@ -69,6 +76,7 @@ def _answer(client: Client, messages: list[dict[str, str]], params: SamplingPara
     with contextlib.suppress(KeyboardInterrupt), contextlib.closing(chunks):
         for chunk in chunks:
             text += chunk.text
+            print(_TERMINAL_CONTROLS.sub("", chunk.reasoning), end="", file=sys.stderr, flush=True)
             print(_TERMINAL_CONTROLS.sub("", chunk.text), end="", flush=True)
     print()
     return text

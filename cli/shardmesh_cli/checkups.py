@@ -15,8 +15,8 @@ from shardmesh_common.addresses import LOOPBACK, Address
 from shardmesh_common.channels import CHANNEL_OPTIONS
 from shardmesh_common.errors import DiagnosedError
 from shardmesh_common.tasks import forever, in_background, race
+from shardmesh_protos.v1.inference_pb2 import Diagnosis
 from shardmesh_protos.v1.membership_pb2 import Checkup
-from shardmesh_protos.v1.status_pb2 import Diagnosis
 from shardmesh_scheduler.checkup import clinic
 from shardmesh_worker.agent import CheckedUp, WorkerSettings, join_once
 from shardmesh_worker.devices import choose_devices

@@ -5,11 +5,12 @@ import importlib.util
 from shardmesh_common.errors import OperatorError
 
 _MODULES = {
-    "router": {"fastapi", "grpc_reflection", "jinja2", "transformers", "uvicorn"},
+    "router": {"fastapi", "grpc_reflection", "jinja2", "llguidance", "transformers", "uvicorn"},
     "scheduler": {"grpc_reflection", "huggingface_hub"},
     "worker": {
         "grpc_reflection",
         "huggingface_hub",
+        "llguidance",
         "numpy",
         "psutil",
         "pynvml",

@@ -1,5 +1,6 @@
 """Flags that several commands share."""
 
+import re
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Annotated, Literal
@@ -7,7 +8,8 @@ from typing import Annotated, Literal
 from cyclopts import Parameter
 
 from shardmesh_common.addresses import GRPC_PORT, HTTP_PORT, LOOPBACK, SCHEDULER_PORT, Address
-from shardmesh_common.errors import require_range
+from shardmesh_common.credentials import is_api_key
+from shardmesh_common.errors import OperatorError, require_range
 from shardmesh_scheduler.settings import EngineSettings
 
 DEFAULT_SCHEDULER = f"{LOOPBACK}:{SCHEDULER_PORT}"
@@ -18,6 +20,10 @@ Config = Annotated[Path | None, Parameter(help="A YAML file with flag names as i
 Json = Annotated[bool, Parameter(name="--json", negative=(), help="Print one line of JSON.")]
 TokenFile = Annotated[
     Path | None, Parameter(help="Holds the mesh's secret. Default: SHARDMESH_MESH_TOKEN.")
+]
+ApiKey = Annotated[str | None, Parameter(help="The router's key. Default: SHARDMESH_API_KEY.")]
+Authorities = Annotated[
+    Path | None, Parameter(help="A PEM file of the certificates to trust for the router's TLS.")
 ]
 Engine = Annotated[EngineSettings, Parameter(name="*", group="Engine")]
 
@@ -31,6 +37,26 @@ class RouterFlags:
     """The port of the OpenAI API."""
     grpc_port: int = GRPC_PORT
     """The port of the gRPC API, which the SDK uses."""
+    api_key: str | None = None
+    """Clients must send it as a bearer token. SHARDMESH_API_KEY keeps it off the command line."""
+    allowed_origins: str = ""
+    """Web pages that may call the API, such as https://a.example,https://b.example or *."""
+    ssl_certfile: Path | None = None
+    """A certificate in PEM. Both ports then take only TLS."""
+    ssl_keyfile: Path | None = None
+    """Its private key, unless that is in the same file."""
+
+    def check(self) -> None:
+        check_api_key(self.api_key)
+        if self.ssl_keyfile and not self.ssl_certfile:
+            raise OperatorError("--ssl-keyfile needs --ssl-certfile.")
+
+    def origins(self) -> list[str]:
+        """vLLM takes them as a JSON list, so that works too."""
+        found = re.findall(
+            r"[^\s,\"']+", self.allowed_origins.strip().removeprefix("[").removesuffix("]")
+        )
+        return [origin.rstrip("/") for origin in found]
 
     def addresses(self) -> tuple[Address, Address]:
         return (
@@ -51,14 +77,21 @@ class DeviceFlags:
         require_count("--threads-per-rank", self.threads_per_rank)
 
 
+def check_api_key(key: str | None) -> None:
+    if key is not None and not is_api_key(key):
+        raise OperatorError(
+            "--api-key must be printable ASCII, not empty, with no space around it."
+        )
+
+
 def require_count(flag: str, value: int | None) -> None:
     require_range(flag, value, 1, 1024)
 
 
 def as_arguments(flags: EngineSettings | RouterFlags | DeviceFlags) -> list[str]:
-    """The command line that gives a child process the same flags."""
+    """The command line that gives a child process the same flags. Anyone can read it, so no key."""
     return [
         f"--{field.name.replace('_', '-')}={value}"
         for field in fields(flags)
-        if (value := getattr(flags, field.name)) != field.default
+        if (value := getattr(flags, field.name)) != field.default and field.name != "api_key"
     ]

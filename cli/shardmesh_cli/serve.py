@@ -2,14 +2,15 @@
 
 import contextlib
 import logging
+import secrets
 import signal
 from types import FrameType
 
-from shardmesh._mesh import LocalMesh
+from shardmesh._mesh import Services
 from shardmesh_cli import flags
 from shardmesh_cli.extras import require_extra
 from shardmesh_common.addresses import LOOPBACK, SCHEDULER_PORT, Address, listen
-from shardmesh_common.credentials import read_token
+from shardmesh_common.credentials import API_KEY_VARIABLE, TOKEN_VARIABLE, read_token
 from shardmesh_scheduler.settings import EngineSettings
 
 _log = logging.getLogger(__name__)
@@ -36,6 +37,7 @@ def serve(
     require_extra("server")
     engine.check()
     devices.check()
+    ports.check()
     http, grpc = ports.addresses()
     scheduler = Address.parse(f"{LOOPBACK}:{scheduler_port}", "--scheduler-port")
     # Checked here, or another mesh on the same port would be taken for this one.
@@ -48,14 +50,16 @@ def serve(
         "worker": [join, ranks, *flags.as_arguments(devices)],
         "router": [join, *flags.as_arguments(ports)],
     }
+    variables = {
+        TOKEN_VARIABLE: read_token(mesh_token_file) or secrets.token_urlsafe(32),
+        API_KEY_VARIABLE: ports.api_key or "",
+    }
     for number in _STOP_SIGNALS:
         signal.signal(number, _stop)
-    with (
-        contextlib.suppress(KeyboardInterrupt),
-        LocalMesh(services, read_token(mesh_token_file)) as mesh,
-    ):
-        mesh.wait_until_ready(str(grpc.dialable()))
-        _log.info("Ready: the OpenAI API is at http://%s/v1, and gRPC at %s", http, grpc)
+    with contextlib.suppress(KeyboardInterrupt), Services(services, variables) as mesh:
+        mesh.wait_until_ready(http.dialable(), tls=bool(ports.ssl_certfile))
+        url = f"{'https' if ports.ssl_certfile else 'http'}://{http}/v1"
+        _log.info("Ready: the OpenAI API is at %s, and gRPC at %s", url, grpc)
         mesh.watch()
 
 

@@ -95,10 +95,13 @@ def router(
 ) -> None:
     """Run a router, which serves clients over gRPC and the OpenAI API."""
     require_extra("router")
+    from shardmesh_router.access import Access
     from shardmesh_router.service import run_router
 
+    ports.check()
+    access = Access(ports.api_key, ports.origins(), ports.ssl_certfile, ports.ssl_keyfile)
     address = Address.parse(scheduler, "--scheduler")
-    _run("router", run_router(address, read_token(mesh_token_file), *ports.addresses()))
+    _run("router", run_router(address, read_token(mesh_token_file), *ports.addresses(), access))
 
 
 def _run(name: str, service: Coroutine[Any, Any, None]) -> None:

@@ -16,7 +16,9 @@ _IGNORED_SWITCHES = {
     "disable-custom-all-reduce",
     "disable-log-requests",
     "disable-log-stats",
+    "enable-auto-tool-choice",
     "enable-chunked-prefill",
+    "enable-prompt-tokens-details",
     "trust-remote-code",
 }
 _IGNORED_OPTIONS = {"block-size", "distributed-executor-backend", "swap-space"}
@@ -25,6 +27,7 @@ _ONLY_VALUES = {
     "data-parallel-size": ("1",),
     "pipeline-parallel-size": ("1",),
     "quantization": (),
+    "scheduling-policy": ("fcfs", "priority"),
 }
 FOREIGN_FLAGS = {*_IGNORED_SWITCHES, *_IGNORED_OPTIONS, *_ONLY_VALUES}
 
@@ -39,7 +42,7 @@ def accept_foreign_flag(name: str, value: str) -> None:
 def translate_arguments(arguments: list[str]) -> list[str]:
     """Spell flags with dashes, and take out the foreign ones."""
     kept = []
-    remaining = iter(arguments)
+    remaining = iter(["batch", *arguments[1:]] if arguments[:1] == ["run-batch"] else arguments)
     for argument in remaining:
         flag, equals, value = argument.partition("=")
         flag = _SHORT_FLAGS.get(flag, flag)

@@ -71,11 +71,20 @@ class Server:
         )
 
     async def start(
-        self, address: Address, flag: str, *, serving: bool, small_packets: bool = False
+        self,
+        address: Address,
+        flag: str,
+        *,
+        serving: bool,
+        small_packets: bool = False,
+        credentials: grpc.ServerCredentials | None = None,
     ) -> int:
         """Return the port. With `small_packets`, calls also cross a hop that loses large ones."""
         listen(address, flag).close()  # gRPC's own error would not say why
-        port = self.grpc.add_insecure_port(str(address))
+        if credentials:
+            port = self.grpc.add_secure_port(str(address), credentials)
+        else:
+            port = self.grpc.add_insecure_port(str(address))
         if small_packets and not address.is_loopback:
             _limit_segments(port)
         await self.set_serving(serving)

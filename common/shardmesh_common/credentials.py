@@ -19,6 +19,7 @@ from shardmesh_common.text_files import read_text
 _log = logging.getLogger(__name__)
 _MOST_REFUSALS_LOGGED = 64
 TOKEN_VARIABLE = "SHARDMESH_MESH_TOKEN"
+API_KEY_VARIABLE = "SHARDMESH_API_KEY"
 _METADATA_KEY = "shardmesh-token-bin"
 REFUSAL = (
     "unauthenticated",
@@ -34,6 +35,11 @@ def read_token(file: Path | None) -> str:
     if token := read_text(file, "--mesh-token-file").strip():
         return token
     raise OperatorError(f"--mesh-token-file {file} is empty. Put the mesh's secret in it.")
+
+
+def is_api_key(text: str) -> bool:
+    """Whether it can travel in a header."""
+    return bool(text) and text == text.strip() and text.isascii() and text.isprintable()
 
 
 def token_metadata(token: str) -> tuple[tuple[str, bytes]]:

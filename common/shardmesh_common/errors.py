@@ -1,9 +1,10 @@
 """Errors that cross packages."""
 
-from shardmesh_protos.v1.status_pb2 import Diagnosis
+from shardmesh_protos.v1.inference_pb2 import Diagnosis
 
-# Trailing gRPC metadata that names the field of a refused request.
+# Trailing gRPC metadata: the field of a refused request, and why the mesh is not serving.
 FIELD_METADATA_KEY = "shardmesh-field"
+DIAGNOSIS_METADATA_KEY = "shardmesh-diagnosis-bin"
 
 
 class OperatorError(Exception):

@@ -1,4 +1,4 @@
-"""Small text files as editors save them."""
+"""Text files as editors save them."""
 
 import codecs
 from pathlib import Path
@@ -6,6 +6,11 @@ from pathlib import Path
 from shardmesh_common.errors import OperatorError
 
 _MAX_BYTES = 2**20
+
+
+def encoding_of(start: bytes) -> str:
+    is_wide = start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return "utf-16" if is_wide else "utf-8-sig"
 
 
 def read_text(file: Path, flag: str) -> str:
@@ -17,9 +22,8 @@ def read_text(file: Path, flag: str) -> str:
         raise OperatorError(f"{flag}: cannot read {file}: {error.strerror}.") from None
     if len(data) > _MAX_BYTES:
         raise OperatorError(f"{flag}: {file} is over 1 MiB. Is it the right file?")
-    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = data.decode("utf-16" if is_wide else "utf-8-sig")
+        text = data.decode(encoding_of(data))
     except UnicodeDecodeError:
         text = None
     if text is None or "\0" in text:

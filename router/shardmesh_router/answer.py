@@ -1,96 +1,102 @@
 """Turns the scheduler's tokens into pieces of an answer."""
 
-from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from collections.abc import Iterable
+from typing import NamedTuple
 
 from shardmesh_protos.v1.dispatch_pb2 import RequestUpdate
 from shardmesh_protos.v1.inference_pb2 import FINISH_REASON_STOP
 from shardmesh_protos.v1.tokens_pb2 import SampledToken
+from shardmesh_router.chat.markup import Markup, MarkupReader
 from shardmesh_router.detokenizer import Detokenizer
-from shardmesh_router.errors import Overloaded, Unavailable
+from shardmesh_router.pieces import Logprob, Piece, TokenLogprobs, Usage
 from shardmesh_router.request import Params
 from shardmesh_router.vocabulary import Vocabulary
 
 
-class Logprob(NamedTuple):
-    token_id: int
-    raw: bytes
-    logprob: float
-
-    @property
-    def token(self) -> str:
-        return self.raw.decode(errors="replace")
-
-
-class TokenLogprobs(NamedTuple):
-    chosen: Logprob
-    top: list[Logprob]
-    text_offset: int  # characters of the answer before this token
-
-
-class Usage(NamedTuple):
-    prompt_tokens: int
-    completion_tokens: int
-    cached_tokens: int
-
-
-@dataclass
-class Piece:
-    """What is new since the last piece. A whole answer is its pieces joined."""
-
-    text: str = ""
-    token_ids: list[int] = field(default_factory=list)
-    logprobs: list[TokenLogprobs] = field(default_factory=list)
-    finish_reason: Literal["stop", "length"] | None = None
-    usage: Usage | None = None  # set with finish_reason
-
-    @staticmethod
-    def join(pieces: "list[Piece]") -> "Piece":
-        return Piece(
-            "".join(piece.text for piece in pieces),
-            [token_id for piece in pieces for token_id in piece.token_ids],
-            [logprobs for piece in pieces for logprobs in piece.logprobs],
-            pieces[-1].finish_reason,
-            pieces[-1].usage,
-        )
+class EncodedPrompt(NamedTuple):
+    token_ids: list[int]
+    echo: str = ""
+    markup: Markup = Markup()
 
 
 class Answer:
-    def __init__(self, vocabulary: Vocabulary, params: Params, prompt_tokens: int) -> None:
-        self._vocabulary = vocabulary
+    def __init__(
+        self, index: int, prompt: EncodedPrompt, params: Params, vocabulary: Vocabulary
+    ) -> None:
+        self.usage: Usage | None = None  # once it has ended
+        self._index = index
+        self._prompt = prompt
         self._params = params
-        self._detokenizer = Detokenizer(params.stop)
-        self._prompt_tokens = prompt_tokens
+        self._vocabulary = vocabulary
+        self._detokenizer = Detokenizer(params.stop, keep_stop=params.include_stop_str_in_output)
+        self._reader = MarkupReader(prompt.markup)
+        self._marks = {vocabulary.added_ids.get(mark) for mark in prompt.markup.marks}
         self._tokens = 0
 
     def piece_for(self, update: RequestUpdate) -> Piece:
-        if not update.HasField("token"):
-            raise (
-                Overloaded(update.overloaded)
-                if update.overloaded
-                else Unavailable(update.unavailable)
-            )
-        token = update.token
-        is_end_of_text = update.finish_reason == FINISH_REASON_STOP
-        is_hidden = is_end_of_text or (
-            self._params.skip_special_tokens and token.token_id in self._vocabulary.special_ids
-        )
-        piece = Piece(token_ids=[token.token_id])
-        if self._params.logprobs is not None:
-            piece.logprobs.append(self._logprobs(token))
-        raw = b"" if is_hidden else self._vocabulary.bytes_of(token.token_id)
-        piece.text = self._detokenizer.push(raw, last=bool(update.finish_reason))
-        self._tokens += 1
-        if self._detokenizer.stopped or update.finish_reason:
-            piece.finish_reason = (
-                "stop" if self._detokenizer.stopped or is_end_of_text else "length"
-            )
-            piece.usage = Usage(self._prompt_tokens, self._tokens, update.cached_tokens)
+        piece = Piece(self._index) if self._tokens else self._opening(update.prompt_scores)
+        if self._params.max_tokens == 0:  # a step cannot end without a token, so one is dropped
+            piece.finish_reason = "length"
+        else:
+            self._add_token(piece, update)
+        if piece.finish_reason:
+            shares_prompt = self._index % self._params.n > 0  # which then counts only once
+            read = (0, 0) if shares_prompt else (len(self._prompt.token_ids), update.cached_tokens)
+            self.usage = Usage(read[0], self._tokens, read[1])
         return piece
 
-    def _logprobs(self, token: SampledToken) -> TokenLogprobs:
-        def entry(token_id: int, logprob: float) -> Logprob:
-            return Logprob(token_id, self._vocabulary.bytes_of(token_id), logprob)
+    def _add_token(self, piece: Piece, update: RequestUpdate) -> None:
+        params, detokenizer, token_id = self._params, self._detokenizer, update.token.token_id
+        self._tokens += 1
+        piece.token_ids.append(token_id)
+        if params.logprobs is not None:
+            offset = len(self._prompt.echo) + detokenizer.length
+            piece.logprobs.append(self._logprobs(update.token, offset))
 
-        top = list(map(entry, token.top_token_ids, token.top_logprobs))
-        return TokenLogprobs(entry(token.token_id, token.logprob), top, self._detokenizer.length)
+        is_end = update.finish_reason == FINISH_REASON_STOP
+        is_asked_end = is_end and token_id in params.stop_token_ids
+        is_hidden = (is_end and not (is_asked_end and params.include_stop_str_in_output)) or (
+            params.skip_special_tokens
+            and token_id in self._vocabulary.special_ids
+            and token_id not in self._marks
+        )
+        text = detokenizer.push(
+            b"" if is_hidden else self._vocabulary.bytes_of(token_id),
+            last=bool(update.finish_reason),
+            may_stop=self._tokens >= params.min_tokens,
+        )
+        self._reader.read(text, piece, last=bool(update.finish_reason or detokenizer.stopped))
+
+        if is_end or detokenizer.stopped or self._reader.is_done:
+            piece.finish_reason = "tool_calls" if self._reader.has_calls else "stop"
+            piece.stop_reason = detokenizer.stopped or (token_id if is_asked_end else None)
+        elif update.finish_reason:
+            piece.finish_reason = "length"
+
+    def _opening(self, scores: Iterable[SampledToken]) -> Piece:
+        token_ids, echo = self._prompt.token_ids, self._prompt.echo
+        piece = Piece(self._index, echo)
+        if self._params.return_token_ids:
+            piece.prompt_token_ids = token_ids
+        if self._params.prompt_logprobs is None:
+            return piece
+        text, starts = Detokenizer(()), []
+        for token_id in token_ids:
+            starts.append(text.length)
+            text.push(self._vocabulary.bytes_of(token_id))
+        # Tokens that the tokenizer put in front, and the space it put there, are not in the echo.
+        added = text.length - len(echo)
+        tokens = [SampledToken(token_id=token_ids[0]), *scores]  # nothing predicts the first
+        piece.prompt_logprobs = [
+            self._logprobs(token, max(0, start - added))
+            for token, start in zip(tokens, starts, strict=True)
+        ]
+        return piece
+
+    def _logprobs(self, token: SampledToken, text_offset: int) -> TokenLogprobs:
+        def entry(token_id: int, logprob: float, rank: int) -> Logprob:
+            return Logprob(token_id, self._vocabulary.bytes_of(token_id), logprob, rank)
+
+        ranks = range(1, len(token.top_token_ids) + 1)
+        top = list(map(entry, token.top_token_ids, token.top_logprobs, ranks))
+        return TokenLogprobs(entry(token.token_id, token.logprob, token.rank), top, text_offset)

@@ -2,11 +2,15 @@
 
 from grpc import StatusCode
 
+from shardmesh_protos.v1.inference_pb2 import Diagnosis
+
 
 class RequestError(Exception):
     http_status: int
     grpc_status: StatusCode
     kind = "invalid_request_error"
+    code = ""
+    diagnosis: Diagnosis | None = None
 
     def __init__(self, message: str, field: str | None = None) -> None:
         super().__init__(f"{field}: {message}" if field else message)
@@ -18,9 +22,16 @@ class Invalid(RequestError):
     grpc_status = StatusCode.INVALID_ARGUMENT
 
 
+class Unauthenticated(RequestError):
+    http_status = 401
+    grpc_status = StatusCode.UNAUTHENTICATED
+    code = "invalid_api_key"
+
+
 class UnknownModel(RequestError):
     http_status = 404
     grpc_status = StatusCode.NOT_FOUND
+    code = "model_not_found"
 
 
 class Overloaded(RequestError):

@@ -1,113 +1,91 @@
 """The public gRPC service."""
 
 import contextlib
+import functools
 import uuid
 from collections.abc import AsyncIterator
 from typing import Any
 
-from shardmesh_common.errors import FIELD_METADATA_KEY
-from shardmesh_common.finish_reasons import FINISH_REASONS
+from shardmesh_common.errors import DIAGNOSIS_METADATA_KEY, FIELD_METADATA_KEY
 from shardmesh_protos.v1 import inference_pb2 as pb
 from shardmesh_protos.v1.inference_pb2_grpc import InferenceServicer
-from shardmesh_router.answer import Logprob, Piece
+from shardmesh_router.access import Access
 from shardmesh_router.engine import Engine
-from shardmesh_router.errors import Invalid, RequestError
-from shardmesh_router.request import MAX_MESSAGES, Chat, Params, Request, validate
+from shardmesh_router.errors import RequestError
+from shardmesh_router.grpc_messages import choice_of, request_of, text_input, usage_of
+from shardmesh_router.pieces import collect, rendered
+
+# gRPC fails a call whose metadata is over 8 kB, and the client would then see no reason at all.
+_MOST_DIAGNOSIS_BYTES = 3000
 
 
 class InferenceService(InferenceServicer):
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, access: Access) -> None:
         self._engine = engine
+        self._access = access
 
     async def Generate(self, request: pb.GenerateRequest, context: Any) -> pb.GenerateResponse:
-        async with _reporting_errors(context):
+        async with self._answering(context) as headers:
             id, model = uuid.uuid4().hex, self._engine.model(request.model).card.name
-            whole = await self._engine.complete(_request(request), id, _headers(context))
-        return pb.GenerateResponse(
-            id=id, model=model, choices=[_choice(whole)], usage=_usage(whole)
-        )
+            stream = self._engine.stream(request_of(request), id, headers)
+            async with contextlib.aclosing(stream):
+                answers, usage = await collect(stream)
+        choices = await rendered(answers, lambda: list(map(choice_of, answers)))
+        return pb.GenerateResponse(id=id, model=model, choices=choices, usage=usage_of(usage))
 
     async def GenerateStream(  # type: ignore[override]
         self, request: pb.GenerateRequest, context: Any
     ) -> None:
-        async with _reporting_errors(context):
+        async with self._answering(context) as headers:
             id, model = uuid.uuid4().hex, self._engine.model(request.model).card.name
-            stream = self._engine.stream(_request(request), id, _headers(context))
+            stream = self._engine.stream(request_of(request), id, headers)
             async with contextlib.aclosing(stream):
                 async for piece in stream:
+                    choice = await rendered([piece], functools.partial(choice_of, piece))
                     await context.write(
                         pb.GenerateStreamResponse(
-                            id=id, model=model, choice=_choice(piece), usage=_usage(piece)
+                            id=id, model=model, choice=choice, usage=usage_of(piece.usage)
                         )
                     )
 
     async def Tokenize(self, request: pb.TokenizeRequest, context: Any) -> pb.TokenizeResponse:
-        async with _reporting_errors(context):
-            model = self._engine.model(request.model)
-            token_ids = await self._engine.tokenize(model, *_text_input(request))
+        async with self._answering(context):
+            special = request.add_special_tokens if request.HasField("add_special_tokens") else None
+            token_ids = await self._engine.tokenize(request.model, text_input(request), special)
         return pb.TokenizeResponse(token_ids=token_ids)
+
+    async def Detokenize(
+        self, request: pb.DetokenizeRequest, context: Any
+    ) -> pb.DetokenizeResponse:
+        async with self._answering(context):
+            token_ids = list(request.token_ids)
+            text = await self._engine.detokenize(request.model, token_ids, "token_ids")
+        return pb.DetokenizeResponse(text=text)
 
     async def GetModelInfo(
         self, request: pb.GetModelInfoRequest, context: Any
     ) -> pb.GetModelInfoResponse:
-        async with _reporting_errors(context):
+        async with self._answering(context):
             model = self._engine.model(request.model)
         return pb.GetModelInfoResponse(
             name=model.card.name,
             max_model_len=self._engine.max_model_len,
             vocab_size=model.card.vocab_size,
             eos_token_ids=model.eos_token_ids,
-            has_chat_template=model.has_chat_template,
+            has_chat_template=bool(model.template.source),
         )
 
-
-@contextlib.asynccontextmanager
-async def _reporting_errors(context: Any) -> AsyncIterator[None]:
-    try:
-        yield
-    except RequestError as error:
-        metadata = ((FIELD_METADATA_KEY, error.field),) if error.field else ()
-        await context.abort(error.grpc_status, str(error), metadata)
-
-
-def _headers(context: Any) -> dict[str, str]:
-    return {key: value for key, value in context.invocation_metadata() if isinstance(value, str)}
-
-
-def _text_input(request: pb.GenerateRequest | pb.TokenizeRequest) -> tuple[str | Chat, str]:
-    if request.HasField("prompt"):
-        return request.prompt, "prompt"
-    if not request.HasField("chat"):
-        raise Invalid("The request has no input. Give a prompt or a chat.", "prompt")
-    turns = request.chat.messages[: MAX_MESSAGES + 1]
-    messages = [{"role": turn.role, "content": turn.content} for turn in turns]
-    return validate(Chat, {"messages": messages}), "messages"
-
-
-def _request(request: pb.GenerateRequest) -> Request:
-    given = {field.name: value for field, value in request.params.ListFields()}
-    params = validate(Params, given | {"stop": list(request.params.stop)})
-    if request.HasField("token_ids"):
-        return Request(request.model, list(request.token_ids.ids), params, "token_ids")
-    prompt, field = _text_input(request)
-    return Request(request.model, prompt, params, field)
-
-
-def _choice(piece: Piece) -> pb.Choice:
-    return pb.Choice(
-        text=piece.text,
-        token_ids=piece.token_ids,
-        logprobs=[
-            pb.TokenLogprobs(chosen=_logprob(entry.chosen), top=map(_logprob, entry.top))
-            for entry in piece.logprobs
-        ],
-        finish_reason=FINISH_REASONS[piece.finish_reason],
-    )
-
-
-def _logprob(entry: Logprob) -> pb.Logprob:
-    return pb.Logprob(token_id=entry.token_id, token=entry.token, logprob=entry.logprob)
-
-
-def _usage(piece: Piece) -> pb.Usage | None:
-    return pb.Usage(**piece.usage._asdict()) if piece.usage else None
+    @contextlib.asynccontextmanager
+    async def _answering(self, context: Any) -> AsyncIterator[dict[str, str]]:
+        """Check the caller's key, give its headers, and report errors to it."""
+        headers = {k: value for k, value in context.invocation_metadata() if isinstance(value, str)}
+        try:
+            self._access.require_key(headers)
+            yield headers
+        except RequestError as error:
+            metadata: list[tuple[str, str | bytes]] = []
+            if error.field:
+                metadata.append((FIELD_METADATA_KEY, error.field))
+            if error.diagnosis and error.diagnosis.ByteSize() <= _MOST_DIAGNOSIS_BYTES:
+                metadata.append((DIAGNOSIS_METADATA_KEY, error.diagnosis.SerializeToString()))
+            await context.abort(error.grpc_status, str(error), tuple(metadata))

@@ -1,22 +1,27 @@
-"""The served model's tokenizer and chat template, as the scheduler sent them."""
+"""The served model's tokenizer and defaults, as the scheduler sent them."""
 
 import functools
+import logging
 import os
 import random
 import sys
 import tempfile
 import time
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-import jinja2
-
 from shardmesh_common.errors import OperatorError
 from shardmesh_protos.v1.dispatch_pb2 import ModelCard
+from shardmesh_protos.v1.tokens_pb2 import GrammarVocabulary
+from shardmesh_router.chat.markup import Markup
+from shardmesh_router.chat.template import Template
 from shardmesh_router.errors import Invalid
-from shardmesh_router.request import Chat
+from shardmesh_router.grammar.builder import GrammarBuilder
+from shardmesh_router.request import Chat, Params, validate
 from shardmesh_router.vocabulary import Vocabulary
 
+_log = logging.getLogger(__name__)
 _FIRST_CHARACTERS = 2**15
 
 
@@ -35,21 +40,24 @@ class Model:
         self.card = card
         self.loaded_at = int(time.time())
         self.seeds = random.Random(card.seed if card.HasField("seed") else None)
+        self.defaults = _checked_defaults(card)
         self._tokenizer = _load_tokenizer(card)
-        if card.HasField("chat_template"):
-            self._tokenizer.chat_template = card.chat_template
-        self._check_template()
+        self.template = Template(self._tokenizer, card)
         self.vocabulary = Vocabulary(self._tokenizer)
-        self.eos_token_ids = sorted({*card.eos_token_ids, self._tokenizer.eos_token_id} - {None})
+        ends = {*card.eos_token_ids, self._tokenizer.eos_token_id} - {None}
+        self.eos_token_ids = sorted(token for token in ends if token < card.vocab_size)
+        # One that is also ordinary text would end an answer in the middle of its form.
+        silent = self.vocabulary.special_ids.union(self.vocabulary.added_ids.values())
+        self.grammar_eos_token_ids = [token for token in self.eos_token_ids if token in silent]
+        self.grammars = GrammarBuilder(self._grammar_vocabulary)
 
-    @property
-    def has_chat_template(self) -> bool:
-        return bool(self._tokenizer.chat_template)
-
-    def encode(self, prompt: str | Chat, field: str, context: int) -> list[int]:
+    def encode(
+        self, prompt: str | Chat, field: str, context: int, special: bool | None
+    ) -> tuple[list[int], Markup]:
         """Tokenize a text of up to twice the context. A longer one is not read to its end."""
-        text = prompt if isinstance(prompt, str) else self._render(prompt)
-        special = isinstance(prompt, str)  # a template writes its own special tokens
+        text, markup = (prompt, Markup()) if isinstance(prompt, str) else self.template(prompt)
+        if special is None:
+            special = isinstance(prompt, str)  # a template writes its own special tokens
         characters = max(2 * context, _FIRST_CHARACTERS)
         while True:
             beginning = text[:characters]
@@ -59,35 +67,40 @@ class Model:
                     f"It is over twice the context of {context} tokens. Shorten the input.", field
                 )
             if len(beginning) == len(text):
-                return list(ids)
+                break
             characters *= 2
+        if special and ids[:2] == [self._tokenizer.bos_token_id] * 2:  # the text has its own
+            del ids[0]
+        return list(ids), markup
 
-    def _render(self, chat: Chat) -> str:
-        if not self.has_chat_template:
-            raise Invalid(
-                "This model has no chat template. Send a plain prompt, "
-                "or start the scheduler with --chat-template FILE.",
-                "messages",
-            )
+    def decode(self, token_ids: list[int]) -> str:
+        return self.vocabulary.decode([one for one in token_ids if one < self.vocabulary.size])
+
+    def check_ids(self, token_ids: Collection[int], field: str) -> None:
+        size = self.card.vocab_size
+        if token_ids and (min(token_ids) < 0 or max(token_ids) >= size):
+            raise Invalid(f"Token ids must be from 0 to {size - 1}.", field)
+
+    def _grammar_vocabulary(self) -> GrammarVocabulary:
+        backend = getattr(self._tokenizer, "backend_tokenizer", None)
+        return GrammarVocabulary(
+            tokenizer_json=backend.to_str() if backend else "",
+            size=max(self.card.vocab_size, self.vocabulary.size),
+            eos_token_ids=self.grammar_eos_token_ids,
+        )
+
+
+def _checked_defaults(card: ModelCard) -> dict[str, Any]:
+    defaults = {}
+    for name, value in sorted(card.sampling_defaults.items()):
         try:
-            return self._apply_template([message.model_dump() for message in chat.messages])
-        except Exception as error:  # a template is a program, and may raise anything
-            raise Invalid(f"The chat template refused them: {error}"[:500], "messages") from None
-
-    def _apply_template(self, messages: list[dict[str, str]]) -> str:
-        render = self._tokenizer.apply_chat_template
-        return str(render(messages, add_generation_prompt=True, tokenize=False))
-
-    def _check_template(self) -> None:
-        try:
-            self._apply_template([{"role": "user", "content": "Hello"}])
-        except jinja2.TemplateSyntaxError as error:
-            raise OperatorError(
-                f"The chat template has an error in line {error.lineno}: {error.message} "
-                "Give the scheduler a correct one with --chat-template FILE."
-            ) from None
-        except Exception:  # there is none, or it wants another conversation
-            return
+            params = validate(Params, {name: int(value) if name == "top_k" else value})
+            defaults[name] = getattr(params, name)
+        except Invalid as error:
+            _log.warning("A default of the model's generation config is not used. %s", error)
+    if defaults:
+        _log.info("Sampling defaults from the model's generation config: %s", defaults)
+    return defaults
 
 
 def _load_tokenizer(card: ModelCard) -> Any:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import itertools
 import logging
 import socket
 from collections.abc import AsyncIterable, Awaitable, Callable, Iterator
@@ -22,6 +21,25 @@ from shardmesh_router.errors import Unavailable
 from shardmesh_router.model import Model, auto_tokenizer
 
 _log = logging.getLogger(__name__)
+# A burst of large requests is cut into messages, far below what the scheduler would refuse.
+_MESSAGE_BYTES = 32 * 2**20
+
+
+class Ticket:
+    """A request's answers on their way. Each update comes with its answer's index."""
+
+    def __init__(self, ids: range, cancel: Callable[[int], None]) -> None:
+        self.inbox: Mailbox[tuple[int, pb.RequestUpdate]] = Mailbox()
+        self.open_answers = set(range(len(ids)))
+        self._ids = ids
+        self._cancel = cancel
+
+    def put(self, request_id: int, update: pb.RequestUpdate) -> None:
+        self.inbox.put((request_id - self._ids.start, update))
+
+    def end(self, index: int) -> None:
+        self.open_answers.remove(index)
+        self._cancel(self._ids[index])
 
 
 class SchedulerLink:
@@ -31,8 +49,8 @@ class SchedulerLink:
         self._address = address
         self._token = token
         self._hello = pb.RouterHello(host=socket.gethostname(), source=source_digests([PROTOCOL]))
-        self._request_ids = itertools.count()
-        self._inboxes: dict[int, Mailbox[pb.RequestUpdate]] = {}
+        self._next_id = 0
+        self._tickets: dict[int, Ticket] = {}
         self._outbox: Mailbox[pb.Submission | int] = Mailbox()  # an integer cancels
 
     async def run(self, on_readiness: Callable[[bool], Awaitable[None]]) -> None:
@@ -54,28 +72,40 @@ class SchedulerLink:
         await stay_connected(self._address, converse)
 
     @contextlib.contextmanager
-    def submitted(self, submission: pb.Submission) -> Iterator[Mailbox[pb.RequestUpdate]]:
-        """The request runs until it ends or this block is left."""
+    def submitted(self, submissions: list[pb.Submission]) -> Iterator[Ticket]:
+        """Each runs until it ends or this block is left."""
         self.require_ready()
-        request_id = submission.request_id = next(self._request_ids)
-        inbox = self._inboxes[request_id] = Mailbox()
-        self._outbox.put(submission)
+        ids = range(self._next_id, self._next_id + len(submissions))
+        self._next_id, ticket = ids.stop, Ticket(ids, self._cancel)
+        for request_id, submission in zip(ids, submissions, strict=True):
+            submission.request_id, self._tickets[request_id] = request_id, ticket
+            self._outbox.put(submission)
         try:
-            yield inbox
+            yield ticket
         finally:
-            if self._inboxes.pop(request_id, None):
-                self._outbox.put(request_id)
+            for request_id in ids:
+                self._cancel(request_id)
 
     def require_ready(self) -> None:
         if not self.readiness.ready:
-            raise Unavailable(self.readiness.reason)
+            raise self.unavailable()
+
+    def unavailable(self, reason: str = "") -> Unavailable:
+        error = Unavailable(reason or self.readiness.reason)
+        if self.readiness.HasField("diagnosis"):
+            error.diagnosis, error.code = self.readiness.diagnosis, self.readiness.diagnosis.code
+        return error
+
+    def _cancel(self, request_id: int) -> None:
+        if self._tickets.pop(request_id, None):
+            self._outbox.put(request_id)
 
     def _close(self, reason: str) -> None:
         """End every request, and refuse new ones until the scheduler is ready again."""
         self.readiness = pb.Readiness(reason=reason)
-        for inbox in self._inboxes.values():
-            inbox.put(pb.RequestUpdate(unavailable=reason))
-        self._inboxes.clear()
+        for request_id, ticket in self._tickets.items():
+            ticket.put(request_id, pb.RequestUpdate(unavailable=reason))
+        self._tickets.clear()
 
     async def _listen(
         self,
@@ -89,10 +119,10 @@ class SchedulerLink:
                 self.readiness = message.readiness
                 await on_readiness(self.readiness.ready)
             for update in message.updates:
-                if inbox := self._inboxes.get(update.request_id):
-                    inbox.put(update)
+                if ticket := self._tickets.get(update.request_id):
+                    ticket.put(update.request_id, update)
                     if update.finish_reason or not update.HasField("token"):
-                        del self._inboxes[update.request_id]
+                        del self._tickets[update.request_id]
 
     async def _learn(self, card: pb.ModelCard) -> None:
         if self.model is None or self.model.card != card:
@@ -104,11 +134,19 @@ class SchedulerLink:
     async def _speak(
         self, call: grpc.aio.StreamStreamCall[pb.RouteRequest, pb.RouteResponse]
     ) -> None:
+        has_sent_vocabulary = False
         while True:
-            message = pb.RouteRequest()
+            message, size = pb.RouteRequest(), 0
             for item in await self._outbox.take_all():
                 if isinstance(item, int):
                     message.cancelled_ids.append(item)
-                else:
-                    message.submissions.append(item)
+                    continue
+                if size > _MESSAGE_BYTES:
+                    await send(call, message)
+                    message, size = pb.RouteRequest(), 0
+                if item.grammar and not has_sent_vocabulary and self.model:
+                    message.grammar_vocabulary.CopyFrom(self.model.grammars.vocabulary())
+                    has_sent_vocabulary = True
+                message.submissions.append(item)
+                size += item.ByteSize()
             await send(call, message)

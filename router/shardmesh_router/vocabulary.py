@@ -25,9 +25,11 @@ class Vocabulary:
         self._tokenizer = tokenizer
         added = tokenizer.added_tokens_decoder
         self.special_ids = {id for id in added if added[id].special} | {*tokenizer.all_special_ids}
+        self.added_ids = {token.content: id for id, token in added.items()}
+        self.size = max(len(tokenizer), max(added, default=0) + 1)
         # Decoders drop a leading space at the start of a text, so tokens are read after a letter.
         self._anchor = tokenizer.encode("a", add_special_tokens=False)
-        self._anchor_length = len(self._decode(self._anchor))
+        self._anchor_length = len(self.decode(self._anchor))
         self._known: dict[int, bytes] = {}
 
     def bytes_of(self, token_id: int) -> bytes:
@@ -39,7 +41,7 @@ class Vocabulary:
         piece = self._tokenizer.convert_ids_to_tokens(token_id)
         if not isinstance(piece, str):  # a row that pads the model's vocabulary
             return b""
-        text = self._decode([*self._anchor, token_id])[self._anchor_length :]
+        text = self.decode([*self._anchor, token_id])[self._anchor_length :]
         if "\ufffd" in text:  # probably a part of a character, which only the piece can tell
             if byte := _BYTE_TOKEN.fullmatch(piece):
                 return bytes.fromhex(byte[1])
@@ -47,5 +49,8 @@ class Vocabulary:
                 return bytes(_ALPHABET[letter] for letter in piece)
         return text.encode()
 
-    def _decode(self, token_ids: list[int]) -> str:
+    def names(self, token_ids: list[int]) -> list[str]:
+        return list(self._tokenizer.convert_ids_to_tokens(token_ids))
+
+    def decode(self, token_ids: list[int]) -> str:
         return str(self._tokenizer.decode(token_ids, clean_up_tokenization_spaces=False))

@@ -61,12 +61,13 @@ class Cell:
         return [formation.group for formation in self.formations if formation.group]
 
     def submit(self, request: Request) -> None:
-        fitting = [g for g in self.groups if g.capacity >= request.sequence.max_length]
+        needed = request.sequence.max_length - 1  # the last token is never cached
+        fitting = [group for group in self.groups if group.capacity >= needed]
         if not fitting:
             request.fail(self._assess().reason or "The group that had room for it has ended.")
             return
         group = min(fitting, key=lambda group: len(group.requests))
-        if len(group.planner.waiting) < MAX_WAITING_PER_GROUP:
+        if group.waiting < MAX_WAITING_PER_GROUP:
             group.add(request)
         else:
             full = f"{MAX_WAITING_PER_GROUP} requests are already waiting. Try again later."
@@ -129,8 +130,12 @@ class Cell:
         starting = (
             f"The mesh is not up yet: its workers are in the phase {phases}. Try again shortly."
         )
-        reason = for_clients(self.faults()) or starting
-        return Readiness(reason=reason, max_model_len=self.model.max_length)
+        faults = self.faults()
+        return Readiness(
+            reason=for_clients(faults) or starting,
+            max_model_len=self.model.max_length,
+            diagnosis=faults[0].diagnosis if faults else None,
+        )
 
     def _spare_seats(self) -> list[Seat]:
         taken = {seat for formation in self.formations for seat in formation.crew.seats}

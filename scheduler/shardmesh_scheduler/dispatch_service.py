@@ -8,6 +8,7 @@ from shardmesh_common.source import PROTOCOL, source_digests
 from shardmesh_common.tasks import Mailbox, race
 from shardmesh_protos.v1 import dispatch_pb2 as pb
 from shardmesh_protos.v1.dispatch_pb2_grpc import DispatchServicer
+from shardmesh_protos.v1.tokens_pb2 import GrammarVocabulary
 from shardmesh_scheduler.bring_up import skew
 from shardmesh_scheduler.bring_up.fault import Fault, for_clients
 from shardmesh_scheduler.cell import Cell
@@ -41,7 +42,7 @@ class DispatchService(DispatchServicer):
         self._cell.router_faults[context] = fault
         self._cell.roster.announce()
         try:
-            readiness = pb.Readiness(reason=for_clients([fault]))
+            readiness = pb.Readiness(reason=for_clients([fault]), diagnosis=fault.diagnosis)
             await context.write(pb.RouteResponse(readiness=readiness))
             await anext(requests, None)
         finally:
@@ -56,9 +57,13 @@ class _Router:
         self._requests: dict[int, Request] = {}
 
     async def listen(self, messages: AsyncIterator[pb.RouteRequest]) -> None:
+        vocabulary = GrammarVocabulary()
         async for message in messages:
+            if message.HasField("grammar_vocabulary"):
+                vocabulary.CopyFrom(message.grammar_vocabulary)
             for submission in message.submissions:
-                request = self._requests[submission.request_id] = Request(submission, self._reply)
+                request = Request(submission, self._reply, vocabulary)
+                self._requests[submission.request_id] = request
                 self._cell.submit(request)
             for request_id in message.cancelled_ids:
                 if request_id in self._requests:

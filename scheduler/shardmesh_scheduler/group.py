@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 
 from shardmesh_models.sharding import BLOCK_TOKENS
 from shardmesh_protos.v1 import membership_pb2 as pb
-from shardmesh_protos.v1.tokens_pb2 import SampledToken
+from shardmesh_protos.v1.tokens_pb2 import PromptScores, SampledToken
 from shardmesh_scheduler.core.planner import Limits, Plan, Planner
+from shardmesh_scheduler.grammars import MAX_GRAMMARS, Grammars
 from shardmesh_scheduler.members import Rank
 from shardmesh_scheduler.request import Request
 
@@ -20,6 +21,7 @@ class _SentStep:
     plan: Plan
     unconfirmed: set[Rank]
     tokens: list[SampledToken] = field(default_factory=list)
+    prompt_scores: dict[int, PromptScores] = field(default_factory=dict)
 
 
 class Group:
@@ -30,24 +32,34 @@ class Group:
         self.planner = Planner(limits)
         self._in_flight: deque[_SentStep] = deque()
         self._steps_sent = 0
+        self._grammars = Grammars(ranks[0])
         for rank in ranks:
-            rank.on_result = self.confirm
+            rank.on_result, rank.on_compiled = self.confirm, self._release
 
     @property
     def capacity(self) -> int:
         """The longest sequence that the group can hold."""
         return self.planner.pool.capacity * BLOCK_TOKENS
 
+    @property
+    def waiting(self) -> int:
+        return len(self.requests) - len(self.planner.running)
+
     def end(self, reason: str) -> None:
         """Unconfirmed steps are dropped: an aborted collective can give wrong numbers quietly."""
         for rank in self.ranks:
-            rank.on_result = lambda *_: None
+            rank.on_result, rank.on_compiled = lambda *_: None, lambda _: None
         for request in self.requests.values():
             request.fail(reason)
 
     def add(self, request: Request) -> None:
+        if request.grammar and not self._grammars.order(request, self.requests.values()):
+            full = f"{MAX_GRAMMARS} other grammars are in use. Try again later."
+            request.fail(full, overloaded=True)
+            return
         self.requests[request.sequence.id] = request
-        self.planner.add(request.sequence)
+        if request.grammar_id or not request.grammar:
+            self.planner.add(request.sequence)
 
     def cancel(self, request: Request) -> None:
         if self.requests.pop(request.sequence.id, None):
@@ -67,13 +79,22 @@ class Group:
             if (self.epoch, step.number) == (result.epoch, result.number):
                 step.unconfirmed.discard(rank)
                 step.tokens += result.tokens
+                step.prompt_scores.update(result.prompt_scores)
         while self._in_flight and not self._in_flight[0].unconfirmed:
             step = self._in_flight.popleft()
+            for sequence_id in step.prompt_scores.keys() & self.requests.keys():
+                self.requests[sequence_id].add_scores(step.prompt_scores[sequence_id])
             token_ids = [token.token_id for token in step.tokens]
             for sequence, row, finish in self.planner.apply(step.plan, token_ids):
                 self.requests[sequence.id].deliver(step.tokens[row], finish)
                 if finish:
                     del self.requests[sequence.id]
+        self.send_steps()
+
+    def _release(self, grammar_id: int) -> None:
+        for request in self._grammars.confirm(grammar_id):
+            if not request.sequence.ended:
+                self.planner.add(request.sequence)
         self.send_steps()
 
     def _step_message(self, plan: Plan) -> pb.JoinRankResponse:

@@ -73,6 +73,7 @@ class Rank:
     is_disconnected: bool = False
     has_ended: bool = False
     on_result: Callable[["Rank", pb.StepResult], None] = lambda *_: None
+    on_compiled: Callable[[int], None] = lambda *_: None
     outbox: Mailbox[pb.JoinRankResponse] = field(default_factory=Mailbox)
 
     def tell(self, **message: Any) -> None:

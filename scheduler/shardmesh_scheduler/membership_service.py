@@ -77,6 +77,9 @@ class MembershipService(MembershipServicer):
                 case "result":
                     rank.on_result(rank, request.result)
                     continue
+                case "compiled_grammar_id":
+                    rank.on_compiled(request.compiled_grammar_id)
+                    continue
                 case "phase":
                     phase = rank.phase = request.phase
                     if phase.name != logged or time.monotonic() > due:

@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Callable
-from typing import Any
 
 from opentelemetry.trace import StatusCode
 
@@ -10,20 +9,32 @@ from shardmesh_common.finish_reasons import FINISH_REASONS
 from shardmesh_common.tracing import context_of, start_span
 from shardmesh_protos.v1.dispatch_pb2 import RequestUpdate, Submission
 from shardmesh_protos.v1.membership_pb2 import Admission
-from shardmesh_protos.v1.tokens_pb2 import SampledToken, Sampling
+from shardmesh_protos.v1.tokens_pb2 import GrammarVocabulary, PromptScores, SampledToken, Sampling
 from shardmesh_scheduler.core.sequence import Finish, Sequence
 
 _sequence_ids = itertools.count()
 
 
 class Request:
-    def __init__(self, submission: Submission, reply: Callable[[RequestUpdate], None]) -> None:
+    def __init__(
+        self,
+        submission: Submission,
+        reply: Callable[[RequestUpdate], None],
+        grammar_vocabulary: GrammarVocabulary,
+    ) -> None:
         self.sequence = Sequence(
             next(_sequence_ids),
             submission.token_ids,
             submission.max_tokens,
-            submission.stop_token_ids,
+            submission.sampling.stop_token_ids,
+            priority=submission.priority,
+            salt=submission.cache_salt,
+            scores_prompt=submission.sampling.HasField("prompt_logprobs"),
         )
+        self.grammar = submission.grammar
+        self.grammar_vocabulary = grammar_vocabulary
+        self.grammar_id = 0  # on its group's rank 0, once it is compiled there
+        self._prompt_scores = PromptScores()
         self._id = submission.request_id
         self._sampling = Sampling()
         self._sampling.CopyFrom(submission.sampling)  # a view would keep the whole batch alive
@@ -38,15 +49,27 @@ class Request:
             prompt_length=self.sequence.prompt_length,
             sampling=self._sampling,
             trace_context=context_of(self._span),
+            grammar_id=self.grammar_id,
         )
 
+    def add_scores(self, scores: PromptScores) -> None:
+        del self._prompt_scores.tokens[scores.start - 1 :]  # a preempted prompt starts over
+        self._prompt_scores.tokens.extend(scores.tokens)
+
     def deliver(self, token: SampledToken, finish: Finish | None) -> None:
-        self._update(token=token, finish_reason=FINISH_REASONS[finish])
+        update = RequestUpdate(token=token, finish_reason=FINISH_REASONS[finish])
+        if self._sampling.HasField("prompt_logprobs"):
+            update.prompt_scores.extend(self._prompt_scores.tokens)
+            self._sampling.ClearField("prompt_logprobs")
+            self._prompt_scores = PromptScores()
+        self._send(update)
         if finish:
             self.close()
 
     def fail(self, reason: str, *, overloaded: bool = False) -> None:
-        self._update(**{"overloaded" if overloaded else "unavailable": reason})
+        self._send(
+            RequestUpdate(overloaded=reason) if overloaded else RequestUpdate(unavailable=reason)
+        )
         self._span.set_status(StatusCode.ERROR, reason)
         self.close()
 
@@ -54,6 +77,6 @@ class Request:
         self._span.set_attribute("shardmesh.cached_tokens", self.sequence.cached_tokens or 0)
         self._span.end()
 
-    def _update(self, **fields: Any) -> None:
-        cached = self.sequence.cached_tokens or 0
-        self._reply(RequestUpdate(request_id=self._id, cached_tokens=cached, **fields))
+    def _send(self, update: RequestUpdate) -> None:
+        update.request_id, update.cached_tokens = self._id, self.sequence.cached_tokens or 0
+        self._reply(update)

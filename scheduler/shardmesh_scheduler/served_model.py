@@ -52,13 +52,18 @@ def describe_model(name: str, settings: EngineSettings) -> ServedModel:
     template = read_text(file, "--chat-template") if (file := settings.chat_template) else None
     if template is not None and not template.strip():
         raise OperatorError(f"--chat-template {file} is empty. Put a Jinja template in it.")
+    generation_file = source.folder / "generation_config.json"
+    generation = read_object(generation_file) if generation_file.exists() else {}
     card = ModelCard(
         name=settings.served_model_name or name,
         vocab_size=architecture.vocab_size,
-        eos_token_ids=_end_of_text_ids(source, config),
+        eos_token_ids=_end_of_text_ids(config, generation),
         files=_tokenizer_files(tokenizer),
         chat_template=template,
         seed=settings.seed,
+        sampling_defaults=_sampling_defaults(generation, settings),
+        tool_call_parser=settings.tool_call_parser,
+        reasoning_parser=settings.reasoning_parser,
     )
     dummy_weights = settings.load_format == "dummy"
     downloads = source.commit and not dummy_weights
@@ -85,10 +90,15 @@ def describe_model(name: str, settings: EngineSettings) -> ServedModel:
     )
 
 
-def _end_of_text_ids(source: Source, config: dict[str, Any]) -> list[int]:
-    configs = {"config.json": config}
-    if (file := source.folder / "generation_config.json").exists():
-        configs[file.name] = read_object(file)
+def _sampling_defaults(generation: dict[str, Any], settings: EngineSettings) -> dict[str, float]:
+    """A router checks their ranges, since it owns the parameters."""
+    names = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+    given = {name: generation.get(name) for name in names if settings.generation_config == "auto"}
+    return {k: v for k, v in given.items() if isinstance(v, int | float) and abs(v) < 2**53}
+
+
+def _end_of_text_ids(config: dict[str, Any], generation: dict[str, Any]) -> list[int]:
+    configs = {"config.json": config, "generation_config.json": generation}
     found: set[int] = set()
     for name, content in configs.items():
         given = content.get("eos_token_id")

@@ -41,6 +41,12 @@ class EngineSettings:
     """The model's branch, tag or commit on the hub."""
     chat_template: Path | None = None
     """A Jinja file that replaces the model's chat template."""
+    tool_call_parser: Literal["auto", "hermes", "llama3_json", "mistral"] = "auto"
+    """The form of the model's tool calls. auto reads it from the template. Qwen's is hermes."""
+    reasoning_parser: Literal["auto", "none", "deepseek_r1", "qwen3", "mistral"] = "auto"
+    """How the model marks its reasoning. auto reads it from the template; none leaves it in."""
+    generation_config: Literal["auto", "none", "vllm"] = "auto"
+    """auto takes sampling defaults from the model's generation_config.json. The others do not."""
     seed: int | None = None
     """Makes the seeds repeatable that a router picks for requests without one."""
 

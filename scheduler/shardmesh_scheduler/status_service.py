@@ -50,7 +50,7 @@ def _group(formation: Formation) -> pb.GroupStatus:
     )
     if formation.group:
         planner = formation.group.planner
-        status.running, status.waiting = len(planner.running), len(planner.waiting)
+        status.running, status.waiting = len(planner.running), formation.group.waiting
         status.kv_blocks = planner.pool.capacity
         status.kv_blocks_used, status.kv_blocks_cached = planner.pool.used, planner.pool.idle
         status.preemptions = planner.preemptions % 2**32

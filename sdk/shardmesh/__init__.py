@@ -3,37 +3,49 @@
 from shardmesh._async_client import AsyncClient
 from shardmesh._client import Client
 from shardmesh._errors import (
+    AuthenticationError,
     DeadlineExceededError,
     InvalidRequestError,
     OverloadedError,
     ShardmeshError,
     UnavailableError,
 )
+from shardmesh._llm import LLM
+from shardmesh._outputs import CompletionOutput, RequestOutput
+from shardmesh._params import SamplingParams, StructuredOutputsParams
 from shardmesh._types import (
     Choice,
     Chunk,
     Completion,
+    Diagnosis,
     Logprob,
     ModelInfo,
-    SamplingParams,
     TokenLogprobs,
+    ToolCall,
     Usage,
 )
 
 __all__ = [
+    "LLM",
     "AsyncClient",
+    "AuthenticationError",
     "Choice",
     "Chunk",
     "Client",
     "Completion",
+    "CompletionOutput",
     "DeadlineExceededError",
+    "Diagnosis",
     "InvalidRequestError",
     "Logprob",
     "ModelInfo",
     "OverloadedError",
+    "RequestOutput",
     "SamplingParams",
     "ShardmeshError",
+    "StructuredOutputsParams",
     "TokenLogprobs",
+    "ToolCall",
     "UnavailableError",
     "Usage",
 ]

@@ -1,17 +1,18 @@
 """The asyncio client."""
 
 import functools
-from collections.abc import AsyncGenerator
-from typing import TYPE_CHECKING, Any, Self
+from collections.abc import AsyncGenerator, Iterable
+from typing import TYPE_CHECKING, Any, Self, Unpack
 
 import grpc
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
-from shardmesh import _wire
+from shardmesh import _replies, _requests
+from shardmesh._channel import DEFAULT_ADDRESS, SERVICE, Target, Tls
 from shardmesh._errors import translated_errors
-from shardmesh._types import Chunk, Completion, Messages, ModelInfo, Prompt, SamplingParams
-from shardmesh_common.channels import CHANNEL_OPTIONS
+from shardmesh._params import ChatOptions, Messages, Prompt, Prompts, SamplingParams
+from shardmesh._types import Chunk, Completion, ModelInfo
 from shardmesh_protos.v1.inference_pb2 import GetModelInfoRequest
 from shardmesh_protos.v1.inference_pb2_grpc import InferenceStub
 
@@ -25,24 +26,35 @@ class AsyncClient:
     Cancelling a task cancels its request.
     """
 
-    def __init__(self, address: str = _wire.DEFAULT_ADDRESS) -> None:
-        self._address = address
+    def __init__(
+        self,
+        address: str = DEFAULT_ADDRESS,
+        *,
+        api_key: str | None = None,
+        tls: Tls = False,
+        max_retries: int = 2,
+    ) -> None:
+        self._target = Target(address, api_key, tls, max_retries)
 
     @functools.cached_property
     def _channel(self) -> grpc.aio.Channel:
-        return grpc.aio.insecure_channel(self._address, CHANNEL_OPTIONS)
+        channel: grpc.aio.Channel = self._target.channel(grpc.aio)
+        return channel
 
     @functools.cached_property
     def _stub(self) -> "InferenceAsyncStub":
         return InferenceStub(self._channel)
 
     async def generate(
-        self, prompt: Prompt, params: SamplingParams | None = None, *, timeout: float | None = None
+        self,
+        prompt: Prompt | Prompts,
+        params: SamplingParams | None = None,
+        *,
+        timeout: float | None = None,
     ) -> Completion:
-        """Continue a text or a list of token ids."""
-        request = _wire.generate_request(prompt, params)
-        with translated_errors(self._address):
-            return _wire.completion(await self._stub.Generate(request, timeout=timeout))
+        """Continue a text, a list of token ids, or each of a list of those."""
+        request = _requests.generate_request(prompt, params, {})
+        return _replies.completion(await self._call(self._stub.Generate, request, timeout))
 
     async def chat(
         self,
@@ -50,47 +62,59 @@ class AsyncClient:
         params: SamplingParams | None = None,
         *,
         timeout: float | None = None,
+        **options: Unpack[ChatOptions],
     ) -> Completion:
-        """Answer a conversation: a list of {"role": ..., "content": ...}."""
-        request = _wire.generate_request(messages, params, chat=True)
-        with translated_errors(self._address):
-            return _wire.completion(await self._stub.Generate(request, timeout=timeout))
+        """Answer a conversation: a list of messages in OpenAI's shape."""
+        request = _requests.generate_request(messages, params, options, chat=True)
+        return _replies.completion(await self._call(self._stub.Generate, request, timeout))
 
     async def stream(
         self,
-        prompt: Prompt | Messages,
+        prompt: Prompt | Prompts | Messages,
         params: SamplingParams | None = None,
         *,
         timeout: float | None = None,
+        **options: Unpack[ChatOptions],
     ) -> AsyncGenerator[Chunk, None]:
         """Like `generate` or `chat`, piece by piece. Closing the generator cancels the request."""
-        call = self._stub.GenerateStream(_wire.generate_request(prompt, params), timeout=timeout)
+        request = _requests.generate_request(prompt, params, options)
+        call = self._stub.GenerateStream(request, **self._target.call(timeout))
         try:
-            with translated_errors(self._address):
+            with translated_errors(self._target.address):
                 async for response in call:
-                    yield _wire.chunk(response)
+                    yield _replies.chunk(response)
         finally:
             call.cancel()
 
-    async def tokenize(self, prompt: str | Messages, *, timeout: float | None = None) -> list[int]:
+    async def tokenize(
+        self,
+        prompt: str | Messages,
+        *,
+        add_special_tokens: bool | None = None,
+        timeout: float | None = None,
+        **options: Unpack[ChatOptions],
+    ) -> list[int]:
         """The token ids that a text or a conversation becomes as a prompt."""
-        request = _wire.tokenize_request(prompt)
-        with translated_errors(self._address):
-            return list((await self._stub.Tokenize(request, timeout=timeout)).token_ids)
+        request = _requests.tokenize_request(prompt, add_special_tokens, options)
+        return list((await self._call(self._stub.Tokenize, request, timeout)).token_ids)
+
+    async def detokenize(self, token_ids: Iterable[int], *, timeout: float | None = None) -> str:
+        """The text of token ids, special tokens included."""
+        request = _requests.detokenize_request(token_ids)
+        return str((await self._call(self._stub.Detokenize, request, timeout)).text)
 
     async def model_info(self, *, timeout: float | None = None) -> ModelInfo:
-        with translated_errors(self._address):
-            response = await self._stub.GetModelInfo(GetModelInfoRequest(), timeout=timeout)
-        return _wire.model_info(response)
+        request = GetModelInfoRequest()
+        return _replies.model_info(await self._call(self._stub.GetModelInfo, request, timeout))
 
     async def wait_until_ready(self, *, timeout: float = 600) -> None:
         """Return once a request would be served. The router need not be up yet."""
         stub_type: Any = HealthStub  # its published types lack Watch and asyncio channels
         watch = stub_type(self._channel).Watch(
-            HealthCheckRequest(service=_wire.SERVICE), timeout=timeout, wait_for_ready=True
+            HealthCheckRequest(service=SERVICE), timeout=timeout, wait_for_ready=True
         )
         try:
-            with translated_errors(self._address):
+            with translated_errors(self._target.address):
                 async for reply in watch:
                     if reply.status == HealthCheckResponse.SERVING:
                         return
@@ -106,3 +130,7 @@ class AsyncClient:
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
+
+    async def _call(self, method: Any, request: object, timeout: float | None) -> Any:
+        with translated_errors(self._target.address):
+            return await method(request, **self._target.call(timeout))

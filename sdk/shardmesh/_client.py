@@ -1,16 +1,17 @@
 """The blocking client."""
 
-from collections.abc import Generator
-from typing import Any, Self
+from collections.abc import Generator, Iterable
+from typing import Any, Self, Unpack
 
 import grpc
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
-from shardmesh import _wire
+from shardmesh import _replies, _requests
+from shardmesh._channel import DEFAULT_ADDRESS, SERVICE, Target, Tls
 from shardmesh._errors import translated_errors
-from shardmesh._types import Chunk, Completion, Messages, ModelInfo, Prompt, SamplingParams
-from shardmesh_common.channels import CHANNEL_OPTIONS
+from shardmesh._params import ChatOptions, Messages, Prompt, Prompts, SamplingParams
+from shardmesh._types import Chunk, Completion, ModelInfo
 from shardmesh_protos.v1.inference_pb2 import GetModelInfoRequest
 from shardmesh_protos.v1.inference_pb2_grpc import InferenceStub
 
@@ -20,20 +21,34 @@ class Client:
 
     Each `timeout` is in seconds, for the whole call. A router that dies or freezes ends a call
     without one too. Failures raise a ShardmeshError.
+
+    `api_key` defaults to SHARDMESH_API_KEY. `tls` is True to trust the usual authorities, or a
+    file of the certificates to trust. A call that finds the mesh unavailable or overloaded is
+    tried up to `max_retries` more times, unless a part of its answer has arrived.
     """
 
-    def __init__(self, address: str = _wire.DEFAULT_ADDRESS) -> None:
-        self._address = address
-        self._channel = grpc.insecure_channel(address, CHANNEL_OPTIONS)
+    def __init__(
+        self,
+        address: str = DEFAULT_ADDRESS,
+        *,
+        api_key: str | None = None,
+        tls: Tls = False,
+        max_retries: int = 2,
+    ) -> None:
+        self._target = Target(address, api_key, tls, max_retries)
+        self._channel: grpc.Channel = self._target.channel(grpc)
         self._stub = InferenceStub(self._channel)
 
     def generate(
-        self, prompt: Prompt, params: SamplingParams | None = None, *, timeout: float | None = None
+        self,
+        prompt: Prompt | Prompts,
+        params: SamplingParams | None = None,
+        *,
+        timeout: float | None = None,
     ) -> Completion:
-        """Continue a text or a list of token ids."""
-        request = _wire.generate_request(prompt, params)
-        with translated_errors(self._address):
-            return _wire.completion(self._stub.Generate(request, timeout=timeout))
+        """Continue a text, a list of token ids, or each of a list of those."""
+        request = _requests.generate_request(prompt, params, {})
+        return _replies.completion(self._call(self._stub.Generate, request, timeout))
 
     def chat(
         self,
@@ -41,45 +56,58 @@ class Client:
         params: SamplingParams | None = None,
         *,
         timeout: float | None = None,
+        **options: Unpack[ChatOptions],
     ) -> Completion:
-        """Answer a conversation: a list of {"role": ..., "content": ...}."""
-        request = _wire.generate_request(messages, params, chat=True)
-        with translated_errors(self._address):
-            return _wire.completion(self._stub.Generate(request, timeout=timeout))
+        """Answer a conversation: a list of messages in OpenAI's shape."""
+        request = _requests.generate_request(messages, params, options, chat=True)
+        return _replies.completion(self._call(self._stub.Generate, request, timeout))
 
     def stream(
         self,
-        prompt: Prompt | Messages,
+        prompt: Prompt | Prompts | Messages,
         params: SamplingParams | None = None,
         *,
         timeout: float | None = None,
+        **options: Unpack[ChatOptions],
     ) -> Generator[Chunk, None, None]:
         """Like `generate` or `chat`, piece by piece. Closing the generator cancels the request."""
-        call = self._stub.GenerateStream(_wire.generate_request(prompt, params), timeout=timeout)
+        request = _requests.generate_request(prompt, params, options)
+        call = self._stub.GenerateStream(request, **self._target.call(timeout))
         try:
-            with translated_errors(self._address):
-                yield from map(_wire.chunk, call)
+            with translated_errors(self._target.address):
+                yield from map(_replies.chunk, call)
         finally:
             call.cancel()
 
-    def tokenize(self, prompt: str | Messages, *, timeout: float | None = None) -> list[int]:
+    def tokenize(
+        self,
+        prompt: str | Messages,
+        *,
+        add_special_tokens: bool | None = None,
+        timeout: float | None = None,
+        **options: Unpack[ChatOptions],
+    ) -> list[int]:
         """The token ids that a text or a conversation becomes as a prompt."""
-        request = _wire.tokenize_request(prompt)
-        with translated_errors(self._address):
-            return list(self._stub.Tokenize(request, timeout=timeout).token_ids)
+        request = _requests.tokenize_request(prompt, add_special_tokens, options)
+        return list((self._call(self._stub.Tokenize, request, timeout)).token_ids)
+
+    def detokenize(self, token_ids: Iterable[int], *, timeout: float | None = None) -> str:
+        """The text of token ids, special tokens included."""
+        request = _requests.detokenize_request(token_ids)
+        return str((self._call(self._stub.Detokenize, request, timeout)).text)
 
     def model_info(self, *, timeout: float | None = None) -> ModelInfo:
-        with translated_errors(self._address):
-            return _wire.model_info(self._stub.GetModelInfo(GetModelInfoRequest(), timeout=timeout))
+        request = GetModelInfoRequest()
+        return _replies.model_info(self._call(self._stub.GetModelInfo, request, timeout))
 
     def wait_until_ready(self, *, timeout: float = 600) -> None:
         """Return once a request would be served. The router need not be up yet."""
         health: Any = HealthStub(self._channel)  # its published types lack Watch
         watch = health.Watch(
-            HealthCheckRequest(service=_wire.SERVICE), timeout=timeout, wait_for_ready=True
+            HealthCheckRequest(service=SERVICE), timeout=timeout, wait_for_ready=True
         )
         try:
-            with translated_errors(self._address):
+            with translated_errors(self._target.address):
                 any(reply.status == HealthCheckResponse.SERVING for reply in watch)
         finally:
             watch.cancel()
@@ -93,3 +121,7 @@ class Client:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _call(self, method: Any, request: object, timeout: float | None) -> Any:
+        with translated_errors(self._target.address):
+            return method(request, **self._target.call(timeout))

@@ -6,7 +6,9 @@ from typing import Any
 
 import grpc
 
-from shardmesh_common.errors import FIELD_METADATA_KEY
+from shardmesh._types import Diagnosis
+from shardmesh_common.errors import DIAGNOSIS_METADATA_KEY, FIELD_METADATA_KEY
+from shardmesh_protos.v1 import inference_pb2 as pb
 
 
 class ShardmeshError(Exception):
@@ -23,6 +25,13 @@ class InvalidRequestError(ShardmeshError, ValueError):
 
 class UnavailableError(ShardmeshError):
     """The router cannot be reached, or the mesh behind it is not serving."""
+
+    diagnosis: Diagnosis | None = None
+    """The first fault that the scheduler has found, if it has found one."""
+
+
+class AuthenticationError(ShardmeshError):
+    """The router wants an API key, or another one."""
 
 
 class OverloadedError(ShardmeshError):
@@ -42,17 +51,24 @@ def translated_errors(address: str) -> Iterator[None]:
 
 
 def _translate(error: Any, address: str) -> ShardmeshError:
-    message = error.details()
+    message, metadata = error.details(), dict(iter(error.trailing_metadata() or ()))
     match error.code():
         case grpc.StatusCode.INVALID_ARGUMENT | grpc.StatusCode.NOT_FOUND:
-            metadata = dict(iter(error.trailing_metadata() or ()))
             return InvalidRequestError(message, metadata.get(FIELD_METADATA_KEY))
         case grpc.StatusCode.RESOURCE_EXHAUSTED if "larger than max" in message:
             return InvalidRequestError(f"The request is too large: {message}")
         case grpc.StatusCode.RESOURCE_EXHAUSTED:
             return OverloadedError(message)
         case grpc.StatusCode.UNAVAILABLE:
-            return UnavailableError(f"{address} is not serving: {message}")
+            unavailable = UnavailableError(f"{address} is not serving: {message}")
+            if found := metadata.get(DIAGNOSIS_METADATA_KEY):
+                one = pb.Diagnosis.FromString(found)
+                unavailable.diagnosis = Diagnosis(
+                    code=one.code, hosts=list(one.hosts), message=one.message, fix=one.fix
+                )
+            return unavailable
+        case grpc.StatusCode.UNAUTHENTICATED if "mesh token" not in message:
+            return AuthenticationError(f"{address}: {message}")
         case grpc.StatusCode.DEADLINE_EXCEEDED:
             return DeadlineExceededError(f"{address} did not finish within the call's timeout.")
         case grpc.StatusCode.UNIMPLEMENTED | grpc.StatusCode.UNAUTHENTICATED:

@@ -1,44 +1,9 @@
-"""What callers give and get. No protobuf type reaches them."""
+"""What callers get. No protobuf type reaches them."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
-Messages = Sequence[Mapping[str, str]]
-Prompt = str | Sequence[int]
-FinishReason = Literal["stop", "length"]
-
-
-@dataclass(kw_only=True)
-class SamplingParams:
-    """How to choose tokens and when to stop. None leaves a value to the server."""
-
-    max_tokens: int | None = None
-    """The most tokens to generate. Default: 16, or for a chat whatever fits the context."""
-    temperature: float | None = None
-    """From 0, which always takes the likeliest token, to 2. Default: 1."""
-    top_k: int | None = None
-    """Keep only this many of the likeliest tokens. Default: all."""
-    top_p: float | None = None
-    """Keep the likeliest tokens that together have this probability. Default: 1."""
-    min_p: float | None = None
-    """Drop tokens less likely than this share of the likeliest one. Default: 0."""
-    presence_penalty: float | None = None
-    """Subtracted from the logit of each token already generated. Default: 0."""
-    frequency_penalty: float | None = None
-    """Subtracted from a token's logit once per time it was generated. Default: 0."""
-    repetition_penalty: float | None = None
-    """Above 1, discourages tokens of the prompt and the answer. Default: 1."""
-    seed: int | None = None
-    """Makes sampling repeatable."""
-    stop: str | Sequence[str] | None = None
-    """End the answer before the first of these to appear."""
-    ignore_eos: bool = False
-    """Go on past end-of-text tokens."""
-    logprobs: int | None = None
-    """Report each token's log-probability, and this many of the likeliest alternatives."""
-    skip_special_tokens: bool = True
-    """Leave special tokens out of the text."""
+FinishReason = Literal["stop", "length", "tool_calls"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,11 +11,20 @@ class Logprob:
     token_id: int
     token: str
     logprob: float
+    raw: bytes = b""
+    """The token's true bytes. `token` has U+FFFD for a part of a character."""
+    rank: int = 0
+    """1 for the likeliest token."""
+
+    @property
+    def decoded_token(self) -> str:
+        """vLLM's name for `token`."""
+        return self.token
 
 
 @dataclass(frozen=True, kw_only=True)
 class TokenLogprobs(Logprob):
-    """A generated token under the model's own distribution, before penalties and temperature."""
+    """A token under the model's own distribution, before penalties and temperature."""
 
     top: list[Logprob]
     """The likeliest tokens at its position, likeliest first."""
@@ -65,21 +39,54 @@ class Usage:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ToolCall:
+    """In a stream, only a call's first piece has `id` and `name`, and `arguments` add up."""
+
+    index: int
+    id: str
+    name: str
+    arguments: str
+    """A JSON object, as text."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Choice:
     """One answer."""
 
     index: int
+    """The prompt's place in its list times `n`, plus 0 to n - 1."""
     text: str
     token_ids: list[int]
     """Including the token that ended the answer."""
     logprobs: list[TokenLogprobs]
     """One per token id if asked for, otherwise empty."""
     finish_reason: FinishReason | None
+    stop_reason: str | int | None = None
+    """The request's stop string or stop token that ended the answer, if one did."""
+    reasoning: str = ""
+    """What a chat model marked as its reasoning. It is not part of `text`."""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)
+    """If asked for, one for each token of the prompt but the first."""
+    prompt_token_ids: list[int] = field(default_factory=list)
+    """Empty unless `return_token_ids` is set."""
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """A whole answer as the assistant's turn, to append to its conversation."""
+        turn: dict[str, Any] = {"role": "assistant", "content": self.text}
+        if self.reasoning:
+            turn["reasoning"] = self.reasoning
+        for call in self.tool_calls:
+            function = {"name": call.name, "arguments": call.arguments}
+            entry = {"id": call.id, "type": "function", "function": function}
+            turn.setdefault("tool_calls", []).append(entry)
+        return turn
 
 
 @dataclass(frozen=True, kw_only=True)
 class Chunk(Choice):
-    """What is new in a stream. Only the last chunk has `finish_reason` and `usage`."""
+    """What is new in one answer. Its last has `finish_reason`, and the stream's last `usage`."""
 
     id: str
     usage: Usage | None
@@ -110,6 +117,18 @@ class Completion:
     def finish_reason(self) -> FinishReason | None:
         return self.choices[0].finish_reason
 
+    @property
+    def reasoning(self) -> str:
+        return self.choices[0].reasoning
+
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        return self.choices[0].tool_calls
+
+    @property
+    def message(self) -> dict[str, Any]:
+        return self.choices[0].message
+
 
 @dataclass(frozen=True, kw_only=True)
 class ModelInfo:
@@ -119,3 +138,14 @@ class ModelInfo:
     vocab_size: int
     eos_token_ids: list[int]
     has_chat_template: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Diagnosis:
+    """Why a mesh is not serving."""
+
+    code: str
+    """The kind of fault, such as "rank-missing"."""
+    hosts: list[str]
+    message: str
+    fix: str

@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterator
 from typing import Self
 
-from shardmesh_protos.v1.status_pb2 import Diagnosis
+from shardmesh_protos.v1.inference_pb2 import Diagnosis
 
 _PAGE_BYTES = 4096
 _COUNTER, _ACTIVITY, _HAS_SERVED, _IS_MISTAKE, _ERROR_BYTES = range(5)

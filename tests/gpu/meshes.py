@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 
 from tests.gpu.device import DEVICE, ON_GPU
 from tests.support.mesh import WITH_TOKEN
-from tests.support.oracle import TOLERANCE, logits_of
+from tests.support.oracle import TOLERANCE, logits_of, tokenizer_of
 
 COMMAND = (sys.executable, "-m", "shardmesh_cli")
 _ALL_GPUS = ",".join(map(str, range(torch.cuda.device_count())))
@@ -53,4 +53,4 @@ def assert_as_exact_as_transformers(location, dtype, prompt, reply):
     assert our_errors.max() <= worst
     assert our_errors.mean() <= max(TOLERANCE / 10, 1.25 * their_errors.mean())
     chosen = exact.gather(1, torch.tensor(reply.token_ids)[:, None])[:, 0]
-    assert (exact.amax(1) - chosen).max() <= 2 * worst
+    assert (exact[:, : len(tokenizer_of(location))].amax(1) - chosen).max() <= 2 * worst

@@ -29,10 +29,10 @@ from tests.support.checkpoints import VOCABULARY
 
 SEATS, STEP_TOKENS, BLOCKS = (20, 100, 50) if ON_GPU else (4, 40, 5)
 STYLES = [
-    {"logprobs": 3},
-    {"temperature": 1, "top_k": 20, "top_p": 0.9, "logprobs": 0},
+    {"logprobs": 3, "logit_bias": {9: 3, 40: -9}, "stop_token_ids": [9], "min_tokens": 3},
+    {"temperature": 1, "top_k": 20, "top_p": 0.9, "logprobs": 0, "first_padding": 99},
     {"temperature": 0.5, "presence_penalty": 1, "frequency_penalty": 2},
-    {"repetition_penalty": 3, "logprobs": 20},
+    {"repetition_penalty": 3, "logprobs": 20, "prompt_logprobs": 2},
 ]
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,7 +10,7 @@ import psutil
 import pytest
 import torch
 
-from shardmesh import SamplingParams
+from shardmesh import SamplingParams, StructuredOutputsParams
 from shardmesh_common.addresses import free_ports
 from tests.gpu.device import HAS_BFLOAT16, ON_GPU
 from tests.gpu.meshes import COMMAND, ENGINE, VISIBLE_GPUS, launch
@@ -48,6 +49,14 @@ def test_a_seed_gives_the_same_text_over_grpc_and_http(mesh):
     status, body = mesh.http("/v1/completions", {"prompt": "a", "ignore_eos": True, **settings})
     expected = mesh.client.generate("a", SamplingParams(ignore_eos=True, **settings)).text
     assert (status, json.loads(body)["choices"][0]["text"]) == (200, expected)
+
+
+def test_a_grammar_holds_while_steps_overlap(mesh):
+    form = StructuredOutputsParams(regex=f"([a-f][0-9]){{{LONG}}}")
+    params = SamplingParams(n=2, max_tokens=3 * LONG, seed=0, structured_outputs=form)
+    first, second = mesh.client.generate("a", params).choices
+    assert re.fullmatch(form.regex, first.text) and re.fullmatch(form.regex, second.text)
+    assert (first.finish_reason, first.text != second.text) == ("stop", True)
 
 
 def test_a_cancelled_stream_gives_its_seat_back(mesh):

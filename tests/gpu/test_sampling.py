@@ -1,12 +1,13 @@
 import itertools
 import random
 
+import numpy as np
 import pytest
 import torch
 from transformers import RepetitionPenaltyLogitsProcessor
 
 from shardmesh_worker.backends.cuda.sampling import Choice, Sampler
-from shardmesh_worker.backends.interface import Draw, Penalties
+from shardmesh_worker.backends.interface import Bias, Draw, Penalties
 from tests.gpu.device import DEVICE, ON_GPU, REFERENCE, randn
 
 GREEDY = Draw(0, 0, 1, 0, 0)
@@ -55,6 +56,24 @@ def test_broken_logits_still_give_a_token_of_the_vocabulary(value):
     logits[3:, ::2] = randn(19)
     draws = [GREEDY, Draw(1e-45, 0, 0.5, 0, 1), Draw(1, 3, 0.5, 0.1, 1)] * 2
     assert set(sample(logits, draws)) <= set(range(37))
+
+
+def test_a_seats_bias_and_mask_come_before_the_filters():
+    sampler, logits = Sampler(DEVICE, 21, rows=1, seats=2), randn(1, 21)
+    allowed = np.arange(21) % 3 == 2
+    sampler.load_bias(1, Bias(torch.tensor([5]), torch.tensor([50.0])))  # the seat's earlier owner
+    sampler.load_bias(1, Bias(torch.tensor([0, 20]), torch.tensor([99.0, 1.5])))
+    sampler.restrict({1: np.packbits(allowed, bitorder="little")})
+    expected = logits.masked_fill(torch.tensor(~allowed, device=DEVICE), -torch.inf)
+    expected[0, 20] += 1.5
+    for key in range(10):
+        draw = Draw(1, key, 0.9, 0, key)
+        choices = [Choice(1, draw, Penalties(), is_biased=True)]
+        assert pick(sampler, logits, choices) == REFERENCE.sample(expected, [draw])
+
+    sampler.restrict({1: None})
+    assert pick(sampler, logits, [Choice(1, GREEDY, Penalties(), is_biased=True)]) == [0]
+    assert pick(sampler, logits, [Choice(1, GREEDY, Penalties())]) == [logits.argmax()] != [0]
 
 
 def test_penalties_count_the_prompt_earlier_answers_and_each_new_token():

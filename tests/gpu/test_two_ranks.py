@@ -9,7 +9,7 @@ from shardmesh import UnavailableError
 from tests.gpu.device import ON_GPU
 from tests.gpu.meshes import ENGINE, VISIBLE_GPUS, launch
 from tests.support.mesh import Mesh, greedy
-from tests.support.oracle import assert_matches_transformers
+from tests.support.oracle import assert_matches_transformers, assert_scored_like_transformers
 
 
 @pytest.fixture(scope="module")
@@ -29,11 +29,12 @@ def mesh(tied_model):
 
 def test_two_ranks_match_transformers(mesh, tied_model):
     prompts = [list(range(5, 5 + length)) for length in ([1, 40, 300] if ON_GPU else [1, 8])]
-    params = greedy(20 if ON_GPU else 4, logprobs=5)
+    params = greedy(20 if ON_GPU else 4, logprobs=5, prompt_logprobs=2)
     with ThreadPoolExecutor(len(prompts)) as pool:
         replies = list(pool.map(lambda prompt: mesh.client.generate(prompt, params), prompts))
     for prompt, reply in zip(prompts, replies, strict=True):
         assert_matches_transformers(tied_model, prompt, reply)
+        assert_scored_like_transformers(tied_model, prompt, reply.choices[0].prompt_logprobs)
     status = mesh.status()
     assert [rank.transport for rank in status.groups[0].ranks] == ["nccl" if ON_GPU else "gloo"] * 2
     assert (status.groups[0].epoch, list(status.diagnoses)) == (

@@ -32,6 +32,19 @@ BAD_PARAMS = [
     ("stop", [""]),
     ("stop", ["x"] * 65),
     ("stop", ["x" * 257]),
+    ("n", 0),
+    ("n", 129),
+    ("min_tokens", -1),
+    ("min_tokens", 2**62),
+    ("stop_token_ids", [VOCABULARY]),
+    ("stop_token_ids", [-1]),
+    ("logit_bias", {VOCABULARY: 1}),
+    ("logit_bias", {"five": 1}),
+    ("logit_bias", {5: 101}),
+    ("logit_bias", {5: math.nan}),
+    ("prompt_logprobs", 21),
+    ("priority", 2**31),
+    ("cache_salt", "x" * 1025),
 ]
 BAD_PROMPTS = {
     "empty text": "",
@@ -41,7 +54,9 @@ BAD_PROMPTS = {
     "huge id": [2**70],
     "fraction": [1.5],
     "nothing": None,
-    "two prompts": ["a", "b"],
+    "an empty one of two": ["a", ""],
+    "text among ids": ["a", 5],
+    "too many prompts": ["a"] * 1025,
     "too many ids": [5] * CONTEXT,
     "too much text": "\x01" * CONTEXT,
     "far too much text": "x" * 5_000_000,
@@ -117,7 +132,10 @@ def test_an_oversized_grpc_request(mesh):
         mesh.client.generate("x" * (9 << 20))
 
 
-@pytest.mark.parametrize(("field", "value"), [("n", 2), ("echo", True), ("max_token", 5)])
+@pytest.mark.parametrize(
+    ("field", "value"),
+    [("best_of", 2), ("suffix", "x"), ("max_token", 5), ("guided_regex", "a"), ("tools", [{}])],
+)
 def test_what_is_not_supported_is_refused_and_not_ignored(mesh, field, value):
     assert refused_field(mesh, {"prompt": "hi", field: value}) == field
 

@@ -83,7 +83,7 @@ def test_logprobs_in_both_shapes(mesh, client):
     assert choice.logprobs.token_logprobs == [entry.logprob for entry in expected]
     assert choice.logprobs.tokens == [entry.token for entry in expected]
     assert [max(top.values()) for top in choice.logprobs.top_logprobs] == [
-        entry.logprob for entry in expected
+        entry.top[0].logprob for entry in expected
     ]
 
     expected = mesh.client.chat(CHAT, greedy(30, logprobs=3, skip_special_tokens=False))

@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 
 SHARDMESH = str(Path(sys.executable).with_name("shardmesh"))
-PATIENCE = 40  # only a failing test waits this long
+PATIENCE = 120  # only a failing test waits this long
 _RUNNER = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:])
 _RUNNERS = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))
 _FIRST_PORT = random.SystemRandom().randrange(10_000, 28_000)

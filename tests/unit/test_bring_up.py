@@ -6,9 +6,9 @@ import re
 import pytest
 
 from shardmesh_protos.v1 import hosts_pb2 as pb
+from shardmesh_protos.v1.inference_pb2 import Diagnosis
 from shardmesh_protos.v1.membership_pb2 import AgentHello, RankHello
 from shardmesh_protos.v1.questions_pb2 import RankState
-from shardmesh_protos.v1.status_pb2 import Diagnosis
 from shardmesh_scheduler.bring_up import devices, inquest, interfaces, ladder, skew, weights
 from shardmesh_scheduler.bring_up.fault import Fault, for_clients
 from shardmesh_scheduler.bring_up.placement import place

@@ -29,7 +29,7 @@ def test_the_text_does_not_depend_on_where_tokens_cut_it(data, cuts, stops):
         text += detokenizer.push(data[start:end], last=end is None)
         if detokenizer.stopped:
             break
-    assert (text, detokenizer.stopped) == (expected, stopped is not None)
+    assert (text, bool(detokenizer.stopped)) == (expected, stopped is not None)
 
 
 def test_only_what_may_become_a_stop_string_is_held_back():

@@ -80,6 +80,11 @@ def random_request(chance):
     return prompt, chance.randint(1, 40), chance.choice([(), range(3)])
 
 
+def random_options(chance):
+    options = [{}, {}, {"priority": -1}, {"priority": 3}, {"salt": "x"}, {"scores_prompt": True}]
+    return chance.choice(options)
+
+
 def simulate(seed):
     """Arrivals, plans, results and cancellations, in a random order."""
     chance = random.Random(seed)
@@ -94,11 +99,11 @@ def simulate(seed):
     for event in chance.choices(["arrive", "plan", "apply", "cancel"], [6, 50, 50, 1], k=500):
         if event == "arrive":
             request = random_request(chance)
-            planner.add(sequence := Sequence(len(requests), *request))
+            planner.add(sequence := Sequence(len(requests), *request, **random_options(chance)))
             requests[sequence] = request
         elif event != "cancel":
             getattr(simulation, event)()
-        elif alive := [*planner.running.values(), *planner.waiting.values()][:8]:
+        elif alive := [*planner.running.values(), *planner.waiting][:8]:
             planner.end(victim := chance.choice(alive))
             cancelled.add(victim)
     simulation.finish()
@@ -150,3 +155,17 @@ def test_the_youngest_is_preempted_and_computed_again():
     assert (list(simulation.planner.running), younger.blocks) == ([older.id], [])
     simulation.finish()
     assert list(younger.tokens) == expected_tokens(*requests[1], ())
+
+
+def test_a_low_priority_number_starts_first_and_is_preempted_last():
+    simulation = Simulation(Limits(5, 2, 64, prefix_caching=False))
+    planner = simulation.planner
+    planner.add(first := Sequence(0, [1] * 10, 50))
+    simulation.plan()
+    planner.add(Sequence(1, [1] * 10, 50))
+    planner.add(urgent := Sequence(2, [2] * 10, 50, priority=-1))
+    assert simulation.plan().admitted == [urgent]
+    while not planner.preemptions:
+        simulation.apply()
+        simulation.plan()
+    assert (list(planner.running), planner.waiting[0]) == ([urgent.id], first)

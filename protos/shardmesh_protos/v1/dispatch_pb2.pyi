@@ -28,6 +28,7 @@ class RouteRequest(_message.Message):
 
     SUBMISSIONS_FIELD_NUMBER: _builtins.int
     CANCELLED_IDS_FIELD_NUMBER: _builtins.int
+    GRAMMAR_VOCABULARY_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def submissions(self) -> _containers.RepeatedCompositeFieldContainer[Global___Submission]:
         """New requests."""
@@ -36,15 +37,20 @@ class RouteRequest(_message.Message):
     def cancelled_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Requests whose answers nobody wants any more. Applied after the submissions."""
 
+    @_builtins.property
+    def grammar_vocabulary(self) -> _tokens_pb2.GrammarVocabulary:
+        """With the stream's first grammar only."""
+
     def __init__(
         self,
         *,
         submissions: _abc.Iterable[Global___Submission] | None = ...,
         cancelled_ids: _abc.Iterable[_builtins.int] | None = ...,
+        grammar_vocabulary: _tokens_pb2.GrammarVocabulary | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["grammar_vocabulary", b"grammar_vocabulary"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancelled_ids", b"cancelled_ids", "submissions", b"submissions"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancelled_ids", b"cancelled_ids", "grammar_vocabulary", b"grammar_vocabulary", "submissions", b"submissions"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -127,20 +133,24 @@ class Submission(_message.Message):
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     TOKEN_IDS_FIELD_NUMBER: _builtins.int
     MAX_TOKENS_FIELD_NUMBER: _builtins.int
-    STOP_TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    PRIORITY_FIELD_NUMBER: _builtins.int
     SAMPLING_FIELD_NUMBER: _builtins.int
     TRACE_CONTEXT_FIELD_NUMBER: _builtins.int
+    CACHE_SALT_FIELD_NUMBER: _builtins.int
+    GRAMMAR_FIELD_NUMBER: _builtins.int
     request_id: _builtins.int
     """Unique on this stream."""
     max_tokens: _builtins.int
     """The most tokens to generate."""
+    priority: _builtins.int
+    """Lower numbers go first."""
+    cache_salt: _builtins.str
+    """Only requests with the same salt share KV blocks."""
+    grammar: _builtins.str
+    """In llguidance's own format, and known to compile quickly. Empty if there is none."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The prompt."""
-
-    @_builtins.property
-    def stop_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """Generating any of these ends the request."""
 
     @_builtins.property
     def sampling(self) -> _tokens_pb2.Sampling:
@@ -156,13 +166,15 @@ class Submission(_message.Message):
         request_id: _builtins.int = ...,
         token_ids: _abc.Iterable[_builtins.int] | None = ...,
         max_tokens: _builtins.int = ...,
-        stop_token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        priority: _builtins.int = ...,
         sampling: _tokens_pb2.Sampling | None = ...,
         trace_context: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        cache_salt: _builtins.str = ...,
+        grammar: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["max_tokens", b"max_tokens", "request_id", b"request_id", "sampling", b"sampling", "stop_token_ids", b"stop_token_ids", "token_ids", b"token_ids", "trace_context", b"trace_context"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "grammar", b"grammar", "max_tokens", b"max_tokens", "priority", b"priority", "request_id", b"request_id", "sampling", b"sampling", "token_ids", b"token_ids", "trace_context", b"trace_context"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -230,12 +242,35 @@ class ModelCard(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class SamplingDefaultsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.float
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.float = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     NAME_FIELD_NUMBER: _builtins.int
     VOCAB_SIZE_FIELD_NUMBER: _builtins.int
     EOS_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     FILES_FIELD_NUMBER: _builtins.int
     CHAT_TEMPLATE_FIELD_NUMBER: _builtins.int
     SEED_FIELD_NUMBER: _builtins.int
+    SAMPLING_DEFAULTS_FIELD_NUMBER: _builtins.int
+    TOOL_CALL_PARSER_FIELD_NUMBER: _builtins.int
+    REASONING_PARSER_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The name that clients use."""
     vocab_size: _builtins.int
@@ -244,6 +279,10 @@ class ModelCard(_message.Message):
     """The operator's chat template, which replaces the model's own."""
     seed: _builtins.int
     """Seeds the router's choice of seeds."""
+    tool_call_parser: _builtins.str
+    """The operator's --tool-call-parser."""
+    reasoning_parser: _builtins.str
+    """The operator's --reasoning-parser."""
     @_builtins.property
     def eos_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The end-of-text ids of the config and the generation config."""
@@ -251,6 +290,10 @@ class ModelCard(_message.Message):
     @_builtins.property
     def files(self) -> _containers.ScalarMap[_builtins.str, _builtins.bytes]:
         """The config's and tokenizer's files, by name."""
+
+    @_builtins.property
+    def sampling_defaults(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]:
+        """From the generation config, by the names of SamplingParams."""
 
     def __init__(
         self,
@@ -261,10 +304,13 @@ class ModelCard(_message.Message):
         files: _abc.Mapping[_builtins.str, _builtins.bytes] | None = ...,
         chat_template: _builtins.str | None = ...,
         seed: _builtins.int | None = ...,
+        sampling_defaults: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
+        tool_call_parser: _builtins.str = ...,
+        reasoning_parser: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_chat_template", b"_chat_template", "_seed", b"_seed", "chat_template", b"chat_template", "seed", b"seed"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_chat_template", b"_chat_template", "_seed", b"_seed", "chat_template", b"chat_template", "eos_token_ids", b"eos_token_ids", "files", b"files", "name", b"name", "seed", b"seed", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_chat_template", b"_chat_template", "_seed", b"_seed", "chat_template", b"chat_template", "eos_token_ids", b"eos_token_ids", "files", b"files", "name", b"name", "reasoning_parser", b"reasoning_parser", "sampling_defaults", b"sampling_defaults", "seed", b"seed", "tool_call_parser", b"tool_call_parser", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__chat_template: _TypeAlias = _typing.Literal["chat_template"]  # noqa: Y015
     _WhichOneofArgType__chat_template: _TypeAlias = _typing.Literal["_chat_template", b"_chat_template"]  # noqa: Y015
@@ -286,22 +332,28 @@ class Readiness(_message.Message):
     READY_FIELD_NUMBER: _builtins.int
     REASON_FIELD_NUMBER: _builtins.int
     MAX_MODEL_LEN_FIELD_NUMBER: _builtins.int
+    DIAGNOSIS_FIELD_NUMBER: _builtins.int
     ready: _builtins.bool
     """At least one group is serving."""
     reason: _builtins.str
     """If not, why, and what to do."""
     max_model_len: _builtins.int
     """The most tokens that a prompt and its answer may have together."""
+    @_builtins.property
+    def diagnosis(self) -> _inference_pb2.Diagnosis:
+        """The first fault that `reason` tells of, if any."""
+
     def __init__(
         self,
         *,
         ready: _builtins.bool = ...,
         reason: _builtins.str = ...,
         max_model_len: _builtins.int = ...,
+        diagnosis: _inference_pb2.Diagnosis | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["diagnosis", b"diagnosis"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["max_model_len", b"max_model_len", "ready", b"ready", "reason", b"reason"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["diagnosis", b"diagnosis", "max_model_len", b"max_model_len", "ready", b"ready", "reason", b"reason"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -319,6 +371,7 @@ class RequestUpdate(_message.Message):
     OVERLOADED_FIELD_NUMBER: _builtins.int
     FINISH_REASON_FIELD_NUMBER: _builtins.int
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
+    PROMPT_SCORES_FIELD_NUMBER: _builtins.int
     request_id: _builtins.int
     """As in the submission."""
     unavailable: _builtins.str
@@ -333,6 +386,10 @@ class RequestUpdate(_message.Message):
     def token(self) -> _tokens_pb2.SampledToken:
         """The next token."""
 
+    @_builtins.property
+    def prompt_scores(self) -> _containers.RepeatedCompositeFieldContainer[_tokens_pb2.SampledToken]:
+        """With the first token, if asked for: every token of the prompt but the first."""
+
     def __init__(
         self,
         *,
@@ -342,10 +399,11 @@ class RequestUpdate(_message.Message):
         overloaded: _builtins.str = ...,
         finish_reason: _inference_pb2.FinishReason.ValueType = ...,
         cached_tokens: _builtins.int = ...,
+        prompt_scores: _abc.Iterable[_tokens_pb2.SampledToken] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["event", b"event", "overloaded", b"overloaded", "token", b"token", "unavailable", b"unavailable"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "event", b"event", "finish_reason", b"finish_reason", "overloaded", b"overloaded", "request_id", b"request_id", "token", b"token", "unavailable", b"unavailable"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "event", b"event", "finish_reason", b"finish_reason", "overloaded", b"overloaded", "prompt_scores", b"prompt_scores", "request_id", b"request_id", "token", b"token", "unavailable", b"unavailable"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_event: _TypeAlias = _typing.Literal["token", "unavailable", "overloaded"]  # noqa: Y015
     _WhichOneofArgType_event: _TypeAlias = _typing.Literal["event", b"event"]  # noqa: Y015

@@ -30,7 +30,8 @@ class InferenceStub:
 
     Bad input fails with INVALID_ARGUMENT before any response is sent. The message starts with the
     field's name, which is also in the trailing metadata as `shardmesh-field`. UNAVAILABLE says why
-    the mesh is not serving, and RESOURCE_EXHAUSTED that its queue is full.
+    the mesh is not serving, and RESOURCE_EXHAUSTED that its queue is full. A router with an API key
+    wants the metadata `authorization: Bearer KEY`, and otherwise answers UNAUTHENTICATED.
     """
 
     def __init__(self, channel):
@@ -54,6 +55,11 @@ class InferenceStub:
                 request_serializer=shardmesh__protos_dot_v1_dot_inference__pb2.TokenizeRequest.SerializeToString,
                 response_deserializer=shardmesh__protos_dot_v1_dot_inference__pb2.TokenizeResponse.FromString,
                 _registered_method=True)
+        self.Detokenize = channel.unary_unary(
+                '/shardmesh.v1.Inference/Detokenize',
+                request_serializer=shardmesh__protos_dot_v1_dot_inference__pb2.DetokenizeRequest.SerializeToString,
+                response_deserializer=shardmesh__protos_dot_v1_dot_inference__pb2.DetokenizeResponse.FromString,
+                _registered_method=True)
         self.GetModelInfo = channel.unary_unary(
                 '/shardmesh.v1.Inference/GetModelInfo',
                 request_serializer=shardmesh__protos_dot_v1_dot_inference__pb2.GetModelInfoRequest.SerializeToString,
@@ -66,7 +72,8 @@ class InferenceServicer:
 
     Bad input fails with INVALID_ARGUMENT before any response is sent. The message starts with the
     field's name, which is also in the trailing metadata as `shardmesh-field`. UNAVAILABLE says why
-    the mesh is not serving, and RESOURCE_EXHAUSTED that its queue is full.
+    the mesh is not serving, and RESOURCE_EXHAUSTED that its queue is full. A router with an API key
+    wants the metadata `authorization: Bearer KEY`, and otherwise answers UNAUTHENTICATED.
     """
 
     def Generate(self, request, context):
@@ -88,6 +95,13 @@ class InferenceServicer:
 
     def Tokenize(self, request, context):
         """Returns the token ids that Generate would use as the prompt, up to twice the context.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Detokenize(self, request, context):
+        """Returns the text of token ids, special tokens included.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -118,6 +132,11 @@ def add_InferenceServicer_to_server(servicer, server):
                     request_deserializer=shardmesh__protos_dot_v1_dot_inference__pb2.TokenizeRequest.FromString,
                     response_serializer=shardmesh__protos_dot_v1_dot_inference__pb2.TokenizeResponse.SerializeToString,
             ),
+            'Detokenize': grpc.unary_unary_rpc_method_handler(
+                    servicer.Detokenize,
+                    request_deserializer=shardmesh__protos_dot_v1_dot_inference__pb2.DetokenizeRequest.FromString,
+                    response_serializer=shardmesh__protos_dot_v1_dot_inference__pb2.DetokenizeResponse.SerializeToString,
+            ),
             'GetModelInfo': grpc.unary_unary_rpc_method_handler(
                     servicer.GetModelInfo,
                     request_deserializer=shardmesh__protos_dot_v1_dot_inference__pb2.GetModelInfoRequest.FromString,
@@ -136,7 +155,8 @@ class Inference:
 
     Bad input fails with INVALID_ARGUMENT before any response is sent. The message starts with the
     field's name, which is also in the trailing metadata as `shardmesh-field`. UNAVAILABLE says why
-    the mesh is not serving, and RESOURCE_EXHAUSTED that its queue is full.
+    the mesh is not serving, and RESOURCE_EXHAUSTED that its queue is full. A router with an API key
+    wants the metadata `authorization: Bearer KEY`, and otherwise answers UNAUTHENTICATED.
     """
 
     @staticmethod
@@ -210,6 +230,33 @@ class Inference:
             '/shardmesh.v1.Inference/Tokenize',
             shardmesh__protos_dot_v1_dot_inference__pb2.TokenizeRequest.SerializeToString,
             shardmesh__protos_dot_v1_dot_inference__pb2.TokenizeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Detokenize(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/shardmesh.v1.Inference/Detokenize',
+            shardmesh__protos_dot_v1_dot_inference__pb2.DetokenizeRequest.SerializeToString,
+            shardmesh__protos_dot_v1_dot_inference__pb2.DetokenizeResponse.FromString,
             options,
             channel_credentials,
             insecure,

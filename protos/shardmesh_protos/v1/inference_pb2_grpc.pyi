@@ -31,7 +31,8 @@ class InferenceStub:
 
     Bad input fails with INVALID_ARGUMENT before any response is sent. The message starts with the
     field's name, which is also in the trailing metadata as `shardmesh-field`. UNAVAILABLE says why
-    the mesh is not serving, and RESOURCE_EXHAUSTED that its queue is full.
+    the mesh is not serving, and RESOURCE_EXHAUSTED that its queue is full. A router with an API key
+    wants the metadata `authorization: Bearer KEY`, and otherwise answers UNAUTHENTICATED.
     """
 
     @_typing.overload
@@ -49,6 +50,8 @@ class InferenceStub:
     """
     Tokenize: _grpc.UnaryUnaryMultiCallable[_inference_pb2.TokenizeRequest, _inference_pb2.TokenizeResponse]
     """Returns the token ids that Generate would use as the prompt, up to twice the context."""
+    Detokenize: _grpc.UnaryUnaryMultiCallable[_inference_pb2.DetokenizeRequest, _inference_pb2.DetokenizeResponse]
+    """Returns the text of token ids, special tokens included."""
     GetModelInfo: _grpc.UnaryUnaryMultiCallable[_inference_pb2.GetModelInfoRequest, _inference_pb2.GetModelInfoResponse]
     """Describes the served model."""
 
@@ -58,7 +61,8 @@ class InferenceAsyncStub(InferenceStub):
 
     Bad input fails with INVALID_ARGUMENT before any response is sent. The message starts with the
     field's name, which is also in the trailing metadata as `shardmesh-field`. UNAVAILABLE says why
-    the mesh is not serving, and RESOURCE_EXHAUSTED that its queue is full.
+    the mesh is not serving, and RESOURCE_EXHAUSTED that its queue is full. A router with an API key
+    wants the metadata `authorization: Bearer KEY`, and otherwise answers UNAUTHENTICATED.
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
@@ -73,6 +77,8 @@ class InferenceAsyncStub(InferenceStub):
     """
     Tokenize: _aio.UnaryUnaryMultiCallable[_inference_pb2.TokenizeRequest, _inference_pb2.TokenizeResponse]  # type: ignore[assignment]
     """Returns the token ids that Generate would use as the prompt, up to twice the context."""
+    Detokenize: _aio.UnaryUnaryMultiCallable[_inference_pb2.DetokenizeRequest, _inference_pb2.DetokenizeResponse]  # type: ignore[assignment]
+    """Returns the text of token ids, special tokens included."""
     GetModelInfo: _aio.UnaryUnaryMultiCallable[_inference_pb2.GetModelInfoRequest, _inference_pb2.GetModelInfoResponse]  # type: ignore[assignment]
     """Describes the served model."""
 
@@ -81,7 +87,8 @@ class InferenceServicer(metaclass=_abc_1.ABCMeta):
 
     Bad input fails with INVALID_ARGUMENT before any response is sent. The message starts with the
     field's name, which is also in the trailing metadata as `shardmesh-field`. UNAVAILABLE says why
-    the mesh is not serving, and RESOURCE_EXHAUSTED that its queue is full.
+    the mesh is not serving, and RESOURCE_EXHAUSTED that its queue is full. A router with an API key
+    wants the metadata `authorization: Bearer KEY`, and otherwise answers UNAUTHENTICATED.
     """
 
     @_abc_1.abstractmethod
@@ -112,6 +119,14 @@ class InferenceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_inference_pb2.TokenizeResponse, _abc.Awaitable[_inference_pb2.TokenizeResponse]]:
         """Returns the token ids that Generate would use as the prompt, up to twice the context."""
+
+    @_abc_1.abstractmethod
+    def Detokenize(
+        self,
+        request: _inference_pb2.DetokenizeRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_inference_pb2.DetokenizeResponse, _abc.Awaitable[_inference_pb2.DetokenizeResponse]]:
+        """Returns the text of token ids, special tokens included."""
 
     @_abc_1.abstractmethod
     def GetModelInfo(

@@ -23,12 +23,12 @@ _sym_db = _symbol_database.Default()
 
 
 from shardmesh_protos.v1 import hosts_pb2 as shardmesh__protos_dot_v1_dot_hosts__pb2
+from shardmesh_protos.v1 import inference_pb2 as shardmesh__protos_dot_v1_dot_inference__pb2
 from shardmesh_protos.v1 import questions_pb2 as shardmesh__protos_dot_v1_dot_questions__pb2
-from shardmesh_protos.v1 import status_pb2 as shardmesh__protos_dot_v1_dot_status__pb2
 from shardmesh_protos.v1 import tokens_pb2 as shardmesh__protos_dot_v1_dot_tokens__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n$shardmesh_protos/v1/membership.proto\x12\x0cshardmesh.v1\x1a\x1fshardmesh_protos/v1/hosts.proto\x1a#shardmesh_protos/v1/questions.proto\x1a shardmesh_protos/v1/status.proto\x1a shardmesh_protos/v1/tokens.proto\"\x9b\x02\n\x10JoinAgentRequest\x12)\n\x05hello\x18\x01 \x01(\x0b\x32\x18.shardmesh.v1.AgentHelloH\x00\x12$\n\x05phase\x18\x02 \x01(\x0b\x32\x13.shardmesh.v1.PhaseH\x00\x12\'\n\x04rank\x18\x04 \x01(\x0b\x32\x17.shardmesh.v1.RankStateH\x00\x12&\n\x06\x61nswer\x18\x05 \x01(\x0b\x32\x14.shardmesh.v1.AnswerH\x00\x12*\n\theartbeat\x18\x06 \x01(\x0b\x32\x15.shardmesh.v1.NothingH\x00\x12(\n\x07goodbye\x18\x07 \x01(\x0b\x32\x15.shardmesh.v1.NothingH\x00\x42\t\n\x07messageJ\x04\x08\x03\x10\x04\"\xac\x02\n\nAgentHello\x12\x10\n\x08\x61gent_id\x18\x01 \x01(\t\x12\x0c\n\x04host\x18\x02 \x01(\t\x12\x0b\n\x03pid\x18\x03 \x01(\r\x12\r\n\x05ranks\x18\x04 \x01(\r\x12\x0c\n\x04\x63pus\x18\x05 \x03(\r\x12\x12\n\ncpu_domain\x18\x06 \x01(\t\x12\x0f\n\x07\x64\x65vices\x18\x07 \x03(\t\x12&\n\x05\x66\x61\x63ts\x18\x08 \x01(\x0b\x32\x17.shardmesh.v1.HostFacts\x12\x34\n\x06source\x18\t \x03(\x0b\x32$.shardmesh.v1.AgentHello.SourceEntry\x12\x0f\n\x07\x64ialled\x18\n \x01(\t\x12\x11\n\tis_doctor\x18\x0b \x01(\x08\x1a-\n\x0bSourceEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"R\n\x05Phase\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x15\n\x08progress\x18\x02 \x01(\x02H\x00\x88\x01\x01\x12\x17\n\x0fstalled_seconds\x18\x03 \x01(\rB\x0b\n\t_progress\"\x82\x02\n\x11JoinAgentResponse\x12(\n\x07welcome\x18\x03 \x01(\x0b\x32\x15.shardmesh.v1.WelcomeH\x00\x12*\n\x08question\x18\x04 \x01(\x0b\x32\x16.shardmesh.v1.QuestionH\x00\x12(\n\x07restart\x18\x05 \x01(\x0b\x32\x15.shardmesh.v1.RestartH\x00\x12,\n\tdiagnosis\x18\x06 \x01(\x0b\x32\x17.shardmesh.v1.DiagnosisH\x00\x12(\n\x07\x63heckup\x18\x07 \x01(\x0b\x32\x15.shardmesh.v1.CheckupH\x00\x42\t\n\x07messageJ\x04\x08\x01\x10\x02J\x04\x08\x02\x10\x03\"\x95\x01\n\x07Welcome\x12(\n\x05model\x18\x01 \x01(\x0b\x32\x19.shardmesh.v1.ModelSource\x12\x31\n\x06source\x18\x02 \x03(\x0b\x32!.shardmesh.v1.Welcome.SourceEntry\x1a-\n\x0bSourceEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"+\n\x07Restart\x12\x0c\n\x04seat\x18\x01 \x01(\r\x12\x12\n\ngeneration\x18\x02 \x01(\r\"\xc1\x01\n\x07\x43heckup\x12&\n\x05hosts\x18\x01 \x03(\x0b\x32\x17.shardmesh.v1.HostFacts\x12)\n\x05links\x18\x02 \x03(\x0b\x32\x1a.shardmesh.v1.MeasuredLink\x12\r\n\x05ranks\x18\x03 \x01(\r\x12(\n\x05trial\x18\x04 \x01(\x0b\x32\x19.shardmesh.v1.TrialPassed\x12*\n\tdiagnoses\x18\x05 \x03(\x0b\x32\x17.shardmesh.v1.Diagnosis\"\x85\x01\n\x0cMeasuredLink\x12\x0e\n\x06source\x18\x01 \x01(\t\x12\x0e\n\x06target\x18\x02 \x01(\t\x12*\n\tinterface\x18\x03 \x01(\x0b\x32\x17.shardmesh.v1.Interface\x12)\n\x06result\x18\x04 \x01(\x0b\x32\x19.shardmesh.v1.ProbeResult\"q\n\x0bModelSource\x12\x10\n\x08location\x18\x01 \x01(\t\x12\x0e\n\x06\x63ommit\x18\x02 \x01(\t\x12\x14\n\x0cweight_files\x18\x03 \x03(\t\x12\x13\n\x0b\x63onfig_json\x18\x04 \x01(\t\x12\x15\n\rdummy_weights\x18\x05 \x01(\x08\"\xb0\x02\n\x0fJoinRankRequest\x12(\n\x05hello\x18\x01 \x01(\x0b\x32\x17.shardmesh.v1.RankHelloH\x00\x12$\n\x05phase\x18\x02 \x01(\x0b\x32\x13.shardmesh.v1.PhaseH\x00\x12(\n\x05ready\x18\x03 \x01(\x0b\x32\x17.shardmesh.v1.RankReadyH\x00\x12*\n\x06result\x18\x04 \x01(\x0b\x32\x18.shardmesh.v1.StepResultH\x00\x12*\n\x06loaded\x18\x05 \x01(\x0b\x32\x18.shardmesh.v1.RankLoadedH\x00\x12\x14\n\nrendezvous\x18\x07 \x01(\tH\x00\x12*\n\x05trial\x18\x06 \x01(\x0b\x32\x19.shardmesh.v1.TrialPassedH\x00\x42\t\n\x07message\"S\n\x0bTrialPassed\x12\x11\n\ttransport\x18\x01 \x01(\t\x12\x17\n\x0flatency_seconds\x18\x02 \x01(\x01\x12\x18\n\x10\x62ytes_per_second\x18\x03 \x01(\x01\"\x0c\n\nRankLoaded\"M\n\tRankHello\x12\x10\n\x08\x61gent_id\x18\x01 \x01(\t\x12\x0c\n\x04seat\x18\x02 \x01(\r\x12\x12\n\ngeneration\x18\x03 \x01(\r\x12\x0c\n\x04nccl\x18\x04 \x01(\t\"k\n\tRankReady\x12\x11\n\tkv_blocks\x18\x01 \x01(\r\x12\x16\n\x0ekv_block_bytes\x18\x02 \x01(\r\x12\x0f\n\x07\x62\x61\x63kend\x18\x03 \x01(\t\x12\x11\n\ttransport\x18\x04 \x01(\t\x12\x0f\n\x07threads\x18\x05 \x01(\r\"\xaa\x01\n\x10JoinRankResponse\x12.\n\nassignment\x18\x01 \x01(\x0b\x32\x18.shardmesh.v1.AssignmentH\x00\x12\"\n\x04step\x18\x02 \x01(\x0b\x32\x12.shardmesh.v1.StepH\x00\x12\x0e\n\x04load\x18\x04 \x01(\tH\x00\x12\'\n\x07warm_up\x18\x03 \x01(\x0b\x32\x14.shardmesh.v1.WarmUpH\x00\x42\t\n\x07message\"\x08\n\x06WarmUp\"\xdb\x02\n\nAssignment\x12\x10\n\x08group_id\x18\x01 \x01(\t\x12\r\n\x05\x65poch\x18\x02 \x01(\r\x12\x0c\n\x04rank\x18\x03 \x01(\r\x12\x0c\n\x04size\x18\x04 \x01(\r\x12\x12\n\nrendezvous\x18\x05 \x01(\t\x12\x13\n\x0bsingle_host\x18\x06 \x01(\x08\x12\x13\n\x0b\x63pu_sharers\x18\x07 \x01(\r\x12\x13\n\x0b\x63onfig_json\x18\x08 \x01(\t\x12,\n\x08settings\x18\t \x01(\x0b\x32\x1a.shardmesh.v1.RankSettings\x12\n\n\x02ip\x18\n \x01(\t\x12>\n\x0b\x65nvironment\x18\x0b \x03(\x0b\x32).shardmesh.v1.Assignment.EnvironmentEntry\x12\x0f\n\x07measure\x18\x0c \x01(\x08\x1a\x32\n\x10\x45nvironmentEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x96\x02\n\x0cRankSettings\x12\r\n\x05\x64type\x18\x01 \x01(\t\x12\x0f\n\x07\x62\x61\x63kend\x18\x02 \x01(\t\x12\x1b\n\x0ekv_cache_bytes\x18\x03 \x01(\x04H\x00\x88\x01\x01\x12\x1e\n\x16gpu_memory_utilization\x18\x04 \x01(\x02\x12\x15\n\rmin_kv_tokens\x18\x05 \x01(\r\x12\x15\n\rmax_kv_tokens\x18\x06 \x01(\x04\x12\x15\n\rdummy_weights\x18\x07 \x01(\x08\x12\x15\n\renforce_eager\x18\x08 \x01(\x08\x12\x13\n\x0bstep_tokens\x18\t \x01(\r\x12\x11\n\tsequences\x18\n \x01(\r\x12\x12\n\nmax_length\x18\x0b \x01(\rB\x11\n\x0f_kv_cache_bytes\"\x8d\x01\n\x04Step\x12\r\n\x05\x65poch\x18\x01 \x01(\r\x12\x0e\n\x06number\x18\x02 \x01(\x04\x12\x14\n\x0creleased_ids\x18\x03 \x03(\x04\x12+\n\nadmissions\x18\x04 \x03(\x0b\x32\x17.shardmesh.v1.Admission\x12#\n\x06\x63hunks\x18\x05 \x03(\x0b\x32\x13.shardmesh.v1.Chunk\"\xeb\x01\n\tAdmission\x12\x13\n\x0bsequence_id\x18\x01 \x01(\x04\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\x12\x15\n\rprompt_length\x18\x03 \x01(\r\x12(\n\x08sampling\x18\x04 \x01(\x0b\x32\x16.shardmesh.v1.Sampling\x12@\n\rtrace_context\x18\x05 \x03(\x0b\x32).shardmesh.v1.Admission.TraceContextEntry\x1a\x33\n\x11TraceContextEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"N\n\x05\x43hunk\x12\x13\n\x0bsequence_id\x18\x01 \x01(\x04\x12\r\n\x05start\x18\x02 \x01(\r\x12\r\n\x05\x63ount\x18\x03 \x01(\r\x12\x12\n\nnew_blocks\x18\x04 \x03(\r\"W\n\nStepResult\x12\r\n\x05\x65poch\x18\x01 \x01(\r\x12\x0e\n\x06number\x18\x02 \x01(\x04\x12*\n\x06tokens\x18\x03 \x03(\x0b\x32\x1a.shardmesh.v1.SampledToken2\xad\x01\n\nMembership\x12P\n\tJoinAgent\x12\x1e.shardmesh.v1.JoinAgentRequest\x1a\x1f.shardmesh.v1.JoinAgentResponse(\x01\x30\x01\x12M\n\x08JoinRank\x12\x1d.shardmesh.v1.JoinRankRequest\x1a\x1e.shardmesh.v1.JoinRankResponse(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n$shardmesh_protos/v1/membership.proto\x12\x0cshardmesh.v1\x1a\x1fshardmesh_protos/v1/hosts.proto\x1a#shardmesh_protos/v1/inference.proto\x1a#shardmesh_protos/v1/questions.proto\x1a shardmesh_protos/v1/tokens.proto\"\x9b\x02\n\x10JoinAgentRequest\x12)\n\x05hello\x18\x01 \x01(\x0b\x32\x18.shardmesh.v1.AgentHelloH\x00\x12$\n\x05phase\x18\x02 \x01(\x0b\x32\x13.shardmesh.v1.PhaseH\x00\x12\'\n\x04rank\x18\x04 \x01(\x0b\x32\x17.shardmesh.v1.RankStateH\x00\x12&\n\x06\x61nswer\x18\x05 \x01(\x0b\x32\x14.shardmesh.v1.AnswerH\x00\x12*\n\theartbeat\x18\x06 \x01(\x0b\x32\x15.shardmesh.v1.NothingH\x00\x12(\n\x07goodbye\x18\x07 \x01(\x0b\x32\x15.shardmesh.v1.NothingH\x00\x42\t\n\x07messageJ\x04\x08\x03\x10\x04\"\xac\x02\n\nAgentHello\x12\x10\n\x08\x61gent_id\x18\x01 \x01(\t\x12\x0c\n\x04host\x18\x02 \x01(\t\x12\x0b\n\x03pid\x18\x03 \x01(\r\x12\r\n\x05ranks\x18\x04 \x01(\r\x12\x0c\n\x04\x63pus\x18\x05 \x03(\r\x12\x12\n\ncpu_domain\x18\x06 \x01(\t\x12\x0f\n\x07\x64\x65vices\x18\x07 \x03(\t\x12&\n\x05\x66\x61\x63ts\x18\x08 \x01(\x0b\x32\x17.shardmesh.v1.HostFacts\x12\x34\n\x06source\x18\t \x03(\x0b\x32$.shardmesh.v1.AgentHello.SourceEntry\x12\x0f\n\x07\x64ialled\x18\n \x01(\t\x12\x11\n\tis_doctor\x18\x0b \x01(\x08\x1a-\n\x0bSourceEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"R\n\x05Phase\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x15\n\x08progress\x18\x02 \x01(\x02H\x00\x88\x01\x01\x12\x17\n\x0fstalled_seconds\x18\x03 \x01(\rB\x0b\n\t_progress\"\x82\x02\n\x11JoinAgentResponse\x12(\n\x07welcome\x18\x03 \x01(\x0b\x32\x15.shardmesh.v1.WelcomeH\x00\x12*\n\x08question\x18\x04 \x01(\x0b\x32\x16.shardmesh.v1.QuestionH\x00\x12(\n\x07restart\x18\x05 \x01(\x0b\x32\x15.shardmesh.v1.RestartH\x00\x12,\n\tdiagnosis\x18\x06 \x01(\x0b\x32\x17.shardmesh.v1.DiagnosisH\x00\x12(\n\x07\x63heckup\x18\x07 \x01(\x0b\x32\x15.shardmesh.v1.CheckupH\x00\x42\t\n\x07messageJ\x04\x08\x01\x10\x02J\x04\x08\x02\x10\x03\"\x95\x01\n\x07Welcome\x12(\n\x05model\x18\x01 \x01(\x0b\x32\x19.shardmesh.v1.ModelSource\x12\x31\n\x06source\x18\x02 \x03(\x0b\x32!.shardmesh.v1.Welcome.SourceEntry\x1a-\n\x0bSourceEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"+\n\x07Restart\x12\x0c\n\x04seat\x18\x01 \x01(\r\x12\x12\n\ngeneration\x18\x02 \x01(\r\"\xc1\x01\n\x07\x43heckup\x12&\n\x05hosts\x18\x01 \x03(\x0b\x32\x17.shardmesh.v1.HostFacts\x12)\n\x05links\x18\x02 \x03(\x0b\x32\x1a.shardmesh.v1.MeasuredLink\x12\r\n\x05ranks\x18\x03 \x01(\r\x12(\n\x05trial\x18\x04 \x01(\x0b\x32\x19.shardmesh.v1.TrialPassed\x12*\n\tdiagnoses\x18\x05 \x03(\x0b\x32\x17.shardmesh.v1.Diagnosis\"\x85\x01\n\x0cMeasuredLink\x12\x0e\n\x06source\x18\x01 \x01(\t\x12\x0e\n\x06target\x18\x02 \x01(\t\x12*\n\tinterface\x18\x03 \x01(\x0b\x32\x17.shardmesh.v1.Interface\x12)\n\x06result\x18\x04 \x01(\x0b\x32\x19.shardmesh.v1.ProbeResult\"q\n\x0bModelSource\x12\x10\n\x08location\x18\x01 \x01(\t\x12\x0e\n\x06\x63ommit\x18\x02 \x01(\t\x12\x14\n\x0cweight_files\x18\x03 \x03(\t\x12\x13\n\x0b\x63onfig_json\x18\x04 \x01(\t\x12\x15\n\rdummy_weights\x18\x05 \x01(\x08\"\xcf\x02\n\x0fJoinRankRequest\x12(\n\x05hello\x18\x01 \x01(\x0b\x32\x17.shardmesh.v1.RankHelloH\x00\x12$\n\x05phase\x18\x02 \x01(\x0b\x32\x13.shardmesh.v1.PhaseH\x00\x12(\n\x05ready\x18\x03 \x01(\x0b\x32\x17.shardmesh.v1.RankReadyH\x00\x12*\n\x06result\x18\x04 \x01(\x0b\x32\x18.shardmesh.v1.StepResultH\x00\x12*\n\x06loaded\x18\x05 \x01(\x0b\x32\x18.shardmesh.v1.RankLoadedH\x00\x12\x1d\n\x13\x63ompiled_grammar_id\x18\x08 \x01(\x04H\x00\x12\x14\n\nrendezvous\x18\x07 \x01(\tH\x00\x12*\n\x05trial\x18\x06 \x01(\x0b\x32\x19.shardmesh.v1.TrialPassedH\x00\x42\t\n\x07message\"S\n\x0bTrialPassed\x12\x11\n\ttransport\x18\x01 \x01(\t\x12\x17\n\x0flatency_seconds\x18\x02 \x01(\x01\x12\x18\n\x10\x62ytes_per_second\x18\x03 \x01(\x01\"\x0c\n\nRankLoaded\"M\n\tRankHello\x12\x10\n\x08\x61gent_id\x18\x01 \x01(\t\x12\x0c\n\x04seat\x18\x02 \x01(\r\x12\x12\n\ngeneration\x18\x03 \x01(\r\x12\x0c\n\x04nccl\x18\x04 \x01(\t\"k\n\tRankReady\x12\x11\n\tkv_blocks\x18\x01 \x01(\r\x12\x16\n\x0ekv_block_bytes\x18\x02 \x01(\r\x12\x0f\n\x07\x62\x61\x63kend\x18\x03 \x01(\t\x12\x11\n\ttransport\x18\x04 \x01(\t\x12\x0f\n\x07threads\x18\x05 \x01(\r\"\xd9\x01\n\x10JoinRankResponse\x12.\n\nassignment\x18\x01 \x01(\x0b\x32\x18.shardmesh.v1.AssignmentH\x00\x12\"\n\x04step\x18\x02 \x01(\x0b\x32\x12.shardmesh.v1.StepH\x00\x12\x0e\n\x04load\x18\x04 \x01(\tH\x00\x12\'\n\x07warm_up\x18\x03 \x01(\x0b\x32\x14.shardmesh.v1.WarmUpH\x00\x12-\n\x07grammar\x18\x05 \x01(\x0b\x32\x1a.shardmesh.v1.GrammarOrderH\x00\x42\t\n\x07message\"\x08\n\x06WarmUp\"\xdb\x02\n\nAssignment\x12\x10\n\x08group_id\x18\x01 \x01(\t\x12\r\n\x05\x65poch\x18\x02 \x01(\r\x12\x0c\n\x04rank\x18\x03 \x01(\r\x12\x0c\n\x04size\x18\x04 \x01(\r\x12\x12\n\nrendezvous\x18\x05 \x01(\t\x12\x13\n\x0bsingle_host\x18\x06 \x01(\x08\x12\x13\n\x0b\x63pu_sharers\x18\x07 \x01(\r\x12\x13\n\x0b\x63onfig_json\x18\x08 \x01(\t\x12,\n\x08settings\x18\t \x01(\x0b\x32\x1a.shardmesh.v1.RankSettings\x12\n\n\x02ip\x18\n \x01(\t\x12>\n\x0b\x65nvironment\x18\x0b \x03(\x0b\x32).shardmesh.v1.Assignment.EnvironmentEntry\x12\x0f\n\x07measure\x18\x0c \x01(\x08\x1a\x32\n\x10\x45nvironmentEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x96\x02\n\x0cRankSettings\x12\r\n\x05\x64type\x18\x01 \x01(\t\x12\x0f\n\x07\x62\x61\x63kend\x18\x02 \x01(\t\x12\x1b\n\x0ekv_cache_bytes\x18\x03 \x01(\x04H\x00\x88\x01\x01\x12\x1e\n\x16gpu_memory_utilization\x18\x04 \x01(\x02\x12\x15\n\rmin_kv_tokens\x18\x05 \x01(\r\x12\x15\n\rmax_kv_tokens\x18\x06 \x01(\x04\x12\x15\n\rdummy_weights\x18\x07 \x01(\x08\x12\x15\n\renforce_eager\x18\x08 \x01(\x08\x12\x13\n\x0bstep_tokens\x18\t \x01(\r\x12\x11\n\tsequences\x18\n \x01(\r\x12\x12\n\nmax_length\x18\x0b \x01(\rB\x11\n\x0f_kv_cache_bytes\"r\n\x0cGrammarOrder\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x33\n\nvocabulary\x18\x03 \x01(\x0b\x32\x1f.shardmesh.v1.GrammarVocabulary\x12\x13\n\x0b\x64ropped_ids\x18\x04 \x03(\x04\"\x8d\x01\n\x04Step\x12\r\n\x05\x65poch\x18\x01 \x01(\r\x12\x0e\n\x06number\x18\x02 \x01(\x04\x12\x14\n\x0creleased_ids\x18\x03 \x03(\x04\x12+\n\nadmissions\x18\x04 \x03(\x0b\x32\x17.shardmesh.v1.Admission\x12#\n\x06\x63hunks\x18\x05 \x03(\x0b\x32\x13.shardmesh.v1.Chunk\"\xff\x01\n\tAdmission\x12\x13\n\x0bsequence_id\x18\x01 \x01(\x04\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\x12\x15\n\rprompt_length\x18\x03 \x01(\r\x12(\n\x08sampling\x18\x04 \x01(\x0b\x32\x16.shardmesh.v1.Sampling\x12@\n\rtrace_context\x18\x05 \x03(\x0b\x32).shardmesh.v1.Admission.TraceContextEntry\x12\x12\n\ngrammar_id\x18\x06 \x01(\x04\x1a\x33\n\x11TraceContextEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"N\n\x05\x43hunk\x12\x13\n\x0bsequence_id\x18\x01 \x01(\x04\x12\r\n\x05start\x18\x02 \x01(\r\x12\r\n\x05\x63ount\x18\x03 \x01(\r\x12\x12\n\nnew_blocks\x18\x04 \x03(\r\"\xeb\x01\n\nStepResult\x12\r\n\x05\x65poch\x18\x01 \x01(\r\x12\x0e\n\x06number\x18\x02 \x01(\x04\x12*\n\x06tokens\x18\x03 \x03(\x0b\x32\x1a.shardmesh.v1.SampledToken\x12\x41\n\rprompt_scores\x18\x04 \x03(\x0b\x32*.shardmesh.v1.StepResult.PromptScoresEntry\x1aO\n\x11PromptScoresEntry\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12)\n\x05value\x18\x02 \x01(\x0b\x32\x1a.shardmesh.v1.PromptScores:\x02\x38\x01\x32\xad\x01\n\nMembership\x12P\n\tJoinAgent\x12\x1e.shardmesh.v1.JoinAgentRequest\x1a\x1f.shardmesh.v1.JoinAgentResponse(\x01\x30\x01\x12M\n\x08JoinRank\x12\x1d.shardmesh.v1.JoinRankRequest\x1a\x1e.shardmesh.v1.JoinRankResponse(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -43,58 +43,64 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_ASSIGNMENT_ENVIRONMENTENTRY']._serialized_options = b'8\001'
   _globals['_ADMISSION_TRACECONTEXTENTRY']._loaded_options = None
   _globals['_ADMISSION_TRACECONTEXTENTRY']._serialized_options = b'8\001'
-  _globals['_JOINAGENTREQUEST']._serialized_start=193
-  _globals['_JOINAGENTREQUEST']._serialized_end=476
-  _globals['_AGENTHELLO']._serialized_start=479
-  _globals['_AGENTHELLO']._serialized_end=779
-  _globals['_AGENTHELLO_SOURCEENTRY']._serialized_start=734
-  _globals['_AGENTHELLO_SOURCEENTRY']._serialized_end=779
-  _globals['_PHASE']._serialized_start=781
-  _globals['_PHASE']._serialized_end=863
-  _globals['_JOINAGENTRESPONSE']._serialized_start=866
-  _globals['_JOINAGENTRESPONSE']._serialized_end=1124
-  _globals['_WELCOME']._serialized_start=1127
-  _globals['_WELCOME']._serialized_end=1276
-  _globals['_WELCOME_SOURCEENTRY']._serialized_start=734
-  _globals['_WELCOME_SOURCEENTRY']._serialized_end=779
-  _globals['_RESTART']._serialized_start=1278
-  _globals['_RESTART']._serialized_end=1321
-  _globals['_CHECKUP']._serialized_start=1324
-  _globals['_CHECKUP']._serialized_end=1517
-  _globals['_MEASUREDLINK']._serialized_start=1520
-  _globals['_MEASUREDLINK']._serialized_end=1653
-  _globals['_MODELSOURCE']._serialized_start=1655
-  _globals['_MODELSOURCE']._serialized_end=1768
-  _globals['_JOINRANKREQUEST']._serialized_start=1771
-  _globals['_JOINRANKREQUEST']._serialized_end=2075
-  _globals['_TRIALPASSED']._serialized_start=2077
-  _globals['_TRIALPASSED']._serialized_end=2160
-  _globals['_RANKLOADED']._serialized_start=2162
-  _globals['_RANKLOADED']._serialized_end=2174
-  _globals['_RANKHELLO']._serialized_start=2176
-  _globals['_RANKHELLO']._serialized_end=2253
-  _globals['_RANKREADY']._serialized_start=2255
-  _globals['_RANKREADY']._serialized_end=2362
-  _globals['_JOINRANKRESPONSE']._serialized_start=2365
-  _globals['_JOINRANKRESPONSE']._serialized_end=2535
-  _globals['_WARMUP']._serialized_start=2537
-  _globals['_WARMUP']._serialized_end=2545
-  _globals['_ASSIGNMENT']._serialized_start=2548
-  _globals['_ASSIGNMENT']._serialized_end=2895
-  _globals['_ASSIGNMENT_ENVIRONMENTENTRY']._serialized_start=2845
-  _globals['_ASSIGNMENT_ENVIRONMENTENTRY']._serialized_end=2895
-  _globals['_RANKSETTINGS']._serialized_start=2898
-  _globals['_RANKSETTINGS']._serialized_end=3176
-  _globals['_STEP']._serialized_start=3179
-  _globals['_STEP']._serialized_end=3320
-  _globals['_ADMISSION']._serialized_start=3323
-  _globals['_ADMISSION']._serialized_end=3558
-  _globals['_ADMISSION_TRACECONTEXTENTRY']._serialized_start=3507
-  _globals['_ADMISSION_TRACECONTEXTENTRY']._serialized_end=3558
-  _globals['_CHUNK']._serialized_start=3560
-  _globals['_CHUNK']._serialized_end=3638
-  _globals['_STEPRESULT']._serialized_start=3640
-  _globals['_STEPRESULT']._serialized_end=3727
-  _globals['_MEMBERSHIP']._serialized_start=3730
-  _globals['_MEMBERSHIP']._serialized_end=3903
+  _globals['_STEPRESULT_PROMPTSCORESENTRY']._loaded_options = None
+  _globals['_STEPRESULT_PROMPTSCORESENTRY']._serialized_options = b'8\001'
+  _globals['_JOINAGENTREQUEST']._serialized_start=196
+  _globals['_JOINAGENTREQUEST']._serialized_end=479
+  _globals['_AGENTHELLO']._serialized_start=482
+  _globals['_AGENTHELLO']._serialized_end=782
+  _globals['_AGENTHELLO_SOURCEENTRY']._serialized_start=737
+  _globals['_AGENTHELLO_SOURCEENTRY']._serialized_end=782
+  _globals['_PHASE']._serialized_start=784
+  _globals['_PHASE']._serialized_end=866
+  _globals['_JOINAGENTRESPONSE']._serialized_start=869
+  _globals['_JOINAGENTRESPONSE']._serialized_end=1127
+  _globals['_WELCOME']._serialized_start=1130
+  _globals['_WELCOME']._serialized_end=1279
+  _globals['_WELCOME_SOURCEENTRY']._serialized_start=737
+  _globals['_WELCOME_SOURCEENTRY']._serialized_end=782
+  _globals['_RESTART']._serialized_start=1281
+  _globals['_RESTART']._serialized_end=1324
+  _globals['_CHECKUP']._serialized_start=1327
+  _globals['_CHECKUP']._serialized_end=1520
+  _globals['_MEASUREDLINK']._serialized_start=1523
+  _globals['_MEASUREDLINK']._serialized_end=1656
+  _globals['_MODELSOURCE']._serialized_start=1658
+  _globals['_MODELSOURCE']._serialized_end=1771
+  _globals['_JOINRANKREQUEST']._serialized_start=1774
+  _globals['_JOINRANKREQUEST']._serialized_end=2109
+  _globals['_TRIALPASSED']._serialized_start=2111
+  _globals['_TRIALPASSED']._serialized_end=2194
+  _globals['_RANKLOADED']._serialized_start=2196
+  _globals['_RANKLOADED']._serialized_end=2208
+  _globals['_RANKHELLO']._serialized_start=2210
+  _globals['_RANKHELLO']._serialized_end=2287
+  _globals['_RANKREADY']._serialized_start=2289
+  _globals['_RANKREADY']._serialized_end=2396
+  _globals['_JOINRANKRESPONSE']._serialized_start=2399
+  _globals['_JOINRANKRESPONSE']._serialized_end=2616
+  _globals['_WARMUP']._serialized_start=2618
+  _globals['_WARMUP']._serialized_end=2626
+  _globals['_ASSIGNMENT']._serialized_start=2629
+  _globals['_ASSIGNMENT']._serialized_end=2976
+  _globals['_ASSIGNMENT_ENVIRONMENTENTRY']._serialized_start=2926
+  _globals['_ASSIGNMENT_ENVIRONMENTENTRY']._serialized_end=2976
+  _globals['_RANKSETTINGS']._serialized_start=2979
+  _globals['_RANKSETTINGS']._serialized_end=3257
+  _globals['_GRAMMARORDER']._serialized_start=3259
+  _globals['_GRAMMARORDER']._serialized_end=3373
+  _globals['_STEP']._serialized_start=3376
+  _globals['_STEP']._serialized_end=3517
+  _globals['_ADMISSION']._serialized_start=3520
+  _globals['_ADMISSION']._serialized_end=3775
+  _globals['_ADMISSION_TRACECONTEXTENTRY']._serialized_start=3724
+  _globals['_ADMISSION_TRACECONTEXTENTRY']._serialized_end=3775
+  _globals['_CHUNK']._serialized_start=3777
+  _globals['_CHUNK']._serialized_end=3855
+  _globals['_STEPRESULT']._serialized_start=3858
+  _globals['_STEPRESULT']._serialized_end=4093
+  _globals['_STEPRESULT_PROMPTSCORESENTRY']._serialized_start=4014
+  _globals['_STEPRESULT_PROMPTSCORESENTRY']._serialized_end=4093
+  _globals['_MEMBERSHIP']._serialized_start=4096
+  _globals['_MEMBERSHIP']._serialized_end=4269
 # @@protoc_insertion_point(module_scope)

@@ -8,8 +8,8 @@ from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
 from shardmesh_protos.v1 import hosts_pb2 as _hosts_pb2
+from shardmesh_protos.v1 import inference_pb2 as _inference_pb2
 from shardmesh_protos.v1 import questions_pb2 as _questions_pb2
-from shardmesh_protos.v1 import status_pb2 as _status_pb2
 from shardmesh_protos.v1 import tokens_pb2 as _tokens_pb2
 import builtins as _builtins
 import sys
@@ -224,7 +224,7 @@ class JoinAgentResponse(_message.Message):
         """Kill a seat's rank, and start another."""
 
     @_builtins.property
-    def diagnosis(self) -> _status_pb2.Diagnosis:
+    def diagnosis(self) -> _inference_pb2.Diagnosis:
         """For its log."""
 
     @_builtins.property
@@ -237,7 +237,7 @@ class JoinAgentResponse(_message.Message):
         welcome: Global___Welcome | None = ...,
         question: _questions_pb2.Question | None = ...,
         restart: Global___Restart | None = ...,
-        diagnosis: _status_pb2.Diagnosis | None = ...,
+        diagnosis: _inference_pb2.Diagnosis | None = ...,
         checkup: Global___Checkup | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["checkup", b"checkup", "diagnosis", b"diagnosis", "message", b"message", "question", b"question", "restart", b"restart", "welcome", b"welcome"]  # noqa: Y015
@@ -352,7 +352,7 @@ class Checkup(_message.Message):
         """Rank 0's, if the trial passed."""
 
     @_builtins.property
-    def diagnoses(self) -> _containers.RepeatedCompositeFieldContainer[_status_pb2.Diagnosis]:
+    def diagnoses(self) -> _containers.RepeatedCompositeFieldContainer[_inference_pb2.Diagnosis]:
         """Faults, also those that a setting works around."""
 
     def __init__(
@@ -362,7 +362,7 @@ class Checkup(_message.Message):
         links: _abc.Iterable[Global___MeasuredLink] | None = ...,
         ranks: _builtins.int = ...,
         trial: Global___TrialPassed | None = ...,
-        diagnoses: _abc.Iterable[_status_pb2.Diagnosis] | None = ...,
+        diagnoses: _abc.Iterable[_inference_pb2.Diagnosis] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["trial", b"trial"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
@@ -461,8 +461,11 @@ class JoinRankRequest(_message.Message):
     READY_FIELD_NUMBER: _builtins.int
     RESULT_FIELD_NUMBER: _builtins.int
     LOADED_FIELD_NUMBER: _builtins.int
+    COMPILED_GRAMMAR_ID_FIELD_NUMBER: _builtins.int
     RENDEZVOUS_FIELD_NUMBER: _builtins.int
     TRIAL_FIELD_NUMBER: _builtins.int
+    compiled_grammar_id: _builtins.int
+    """Sequences may now use the grammar with this id."""
     rendezvous: _builtins.str
     """From rank 0: where its peers meet it, as HOST:PORT."""
     @_builtins.property
@@ -497,14 +500,15 @@ class JoinRankRequest(_message.Message):
         ready: Global___RankReady | None = ...,
         result: Global___StepResult | None = ...,
         loaded: Global___RankLoaded | None = ...,
+        compiled_grammar_id: _builtins.int = ...,
         rendezvous: _builtins.str = ...,
         trial: Global___TrialPassed | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["hello", b"hello", "loaded", b"loaded", "message", b"message", "phase", b"phase", "ready", b"ready", "rendezvous", b"rendezvous", "result", b"result", "trial", b"trial"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["compiled_grammar_id", b"compiled_grammar_id", "hello", b"hello", "loaded", b"loaded", "message", b"message", "phase", b"phase", "ready", b"ready", "rendezvous", b"rendezvous", "result", b"result", "trial", b"trial"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["hello", b"hello", "loaded", b"loaded", "message", b"message", "phase", b"phase", "ready", b"ready", "rendezvous", b"rendezvous", "result", b"result", "trial", b"trial"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["compiled_grammar_id", b"compiled_grammar_id", "hello", b"hello", "loaded", b"loaded", "message", b"message", "phase", b"phase", "ready", b"ready", "rendezvous", b"rendezvous", "result", b"result", "trial", b"trial"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_message: _TypeAlias = _typing.Literal["hello", "phase", "ready", "result", "loaded", "rendezvous", "trial"]  # noqa: Y015
+    _WhichOneofReturnType_message: _TypeAlias = _typing.Literal["hello", "phase", "ready", "result", "loaded", "compiled_grammar_id", "rendezvous", "trial"]  # noqa: Y015
     _WhichOneofArgType_message: _TypeAlias = _typing.Literal["message", b"message"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_message) -> _WhichOneofReturnType_message | None: ...
 
@@ -639,6 +643,7 @@ class JoinRankResponse(_message.Message):
     STEP_FIELD_NUMBER: _builtins.int
     LOAD_FIELD_NUMBER: _builtins.int
     WARM_UP_FIELD_NUMBER: _builtins.int
+    GRAMMAR_FIELD_NUMBER: _builtins.int
     load: _builtins.str
     """The second message: the folder of the weights, which have been compared."""
     @_builtins.property
@@ -653,6 +658,10 @@ class JoinRankResponse(_message.Message):
     def warm_up(self) -> Global___WarmUp:
         """The third message."""
 
+    @_builtins.property
+    def grammar(self) -> Global___GrammarOrder:
+        """To rank 0, at any time between steps."""
+
     def __init__(
         self,
         *,
@@ -660,12 +669,13 @@ class JoinRankResponse(_message.Message):
         step: Global___Step | None = ...,
         load: _builtins.str = ...,
         warm_up: Global___WarmUp | None = ...,
+        grammar: Global___GrammarOrder | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["assignment", b"assignment", "load", b"load", "message", b"message", "step", b"step", "warm_up", b"warm_up"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["assignment", b"assignment", "grammar", b"grammar", "load", b"load", "message", b"message", "step", b"step", "warm_up", b"warm_up"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["assignment", b"assignment", "load", b"load", "message", b"message", "step", b"step", "warm_up", b"warm_up"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["assignment", b"assignment", "grammar", b"grammar", "load", b"load", "message", b"message", "step", b"step", "warm_up", b"warm_up"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_message: _TypeAlias = _typing.Literal["assignment", "step", "load", "warm_up"]  # noqa: Y015
+    _WhichOneofReturnType_message: _TypeAlias = _typing.Literal["assignment", "step", "load", "warm_up", "grammar"]  # noqa: Y015
     _WhichOneofArgType_message: _TypeAlias = _typing.Literal["message", b"message"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_message) -> _WhichOneofReturnType_message | None: ...
 
@@ -843,6 +853,44 @@ class RankSettings(_message.Message):
 Global___RankSettings: _TypeAlias = RankSettings  # noqa: Y015
 
 @_typing.final
+class GrammarOrder(_message.Message):
+    """A grammar to compile beside the steps, so that none of them waits for it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    TEXT_FIELD_NUMBER: _builtins.int
+    VOCABULARY_FIELD_NUMBER: _builtins.int
+    DROPPED_IDS_FIELD_NUMBER: _builtins.int
+    id: _builtins.int
+    """Unique in the group, and never 0."""
+    text: _builtins.str
+    """As in Submission."""
+    @_builtins.property
+    def vocabulary(self) -> _tokens_pb2.GrammarVocabulary:
+        """With the first order only."""
+
+    @_builtins.property
+    def dropped_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Grammars that no later admission will name."""
+
+    def __init__(
+        self,
+        *,
+        id: _builtins.int = ...,
+        text: _builtins.str = ...,
+        vocabulary: _tokens_pb2.GrammarVocabulary | None = ...,
+        dropped_ids: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["vocabulary", b"vocabulary"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dropped_ids", b"dropped_ids", "id", b"id", "text", b"text", "vocabulary", b"vocabulary"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GrammarOrder: _TypeAlias = GrammarOrder  # noqa: Y015
+
+@_typing.final
 class Step(_message.Message):
     """One forward pass. The fields apply in order."""
 
@@ -917,10 +965,13 @@ class Admission(_message.Message):
     PROMPT_LENGTH_FIELD_NUMBER: _builtins.int
     SAMPLING_FIELD_NUMBER: _builtins.int
     TRACE_CONTEXT_FIELD_NUMBER: _builtins.int
+    GRAMMAR_ID_FIELD_NUMBER: _builtins.int
     sequence_id: _builtins.int
     """Unique in the scheduler."""
     prompt_length: _builtins.int
     """How many of them are the prompt."""
+    grammar_id: _builtins.int
+    """A compiled grammar that the generated tokens follow, or 0."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The prompt and what was generated so far. The rank appends what it samples."""
@@ -941,10 +992,11 @@ class Admission(_message.Message):
         prompt_length: _builtins.int = ...,
         sampling: _tokens_pb2.Sampling | None = ...,
         trace_context: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        grammar_id: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["prompt_length", b"prompt_length", "sampling", b"sampling", "sequence_id", b"sequence_id", "token_ids", b"token_ids", "trace_context", b"trace_context"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["grammar_id", b"grammar_id", "prompt_length", b"prompt_length", "sampling", b"sampling", "sequence_id", b"sequence_id", "token_ids", b"token_ids", "trace_context", b"trace_context"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -992,9 +1044,31 @@ class StepResult(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class PromptScoresEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.int
+        @_builtins.property
+        def value(self) -> _tokens_pb2.PromptScores: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.int = ...,
+            value: _tokens_pb2.PromptScores | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     EPOCH_FIELD_NUMBER: _builtins.int
     NUMBER_FIELD_NUMBER: _builtins.int
     TOKENS_FIELD_NUMBER: _builtins.int
+    PROMPT_SCORES_FIELD_NUMBER: _builtins.int
     epoch: _builtins.int
     """As in the step."""
     number: _builtins.int
@@ -1003,16 +1077,21 @@ class StepResult(_message.Message):
     def tokens(self) -> _containers.RepeatedCompositeFieldContainer[_tokens_pb2.SampledToken]:
         """From rank 0 only: a token for each chunk that sampled, in order."""
 
+    @_builtins.property
+    def prompt_scores(self) -> _containers.MessageMap[_builtins.int, _tokens_pb2.PromptScores]:
+        """From rank 0 only, by sequence."""
+
     def __init__(
         self,
         *,
         epoch: _builtins.int = ...,
         number: _builtins.int = ...,
         tokens: _abc.Iterable[_tokens_pb2.SampledToken] | None = ...,
+        prompt_scores: _abc.Mapping[_builtins.int, _tokens_pb2.PromptScores] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["epoch", b"epoch", "number", b"number", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["epoch", b"epoch", "number", b"number", "prompt_scores", b"prompt_scores", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -8,7 +8,7 @@ from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
 from shardmesh_protos.v1 import hosts_pb2 as _hosts_pb2
-from shardmesh_protos.v1 import status_pb2 as _status_pb2
+from shardmesh_protos.v1 import inference_pb2 as _inference_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -290,7 +290,7 @@ class RankState(_message.Message):
     library_log: _builtins.str
     """NCCL's last warnings."""
     @_builtins.property
-    def error(self) -> _status_pb2.Diagnosis:
+    def error(self) -> _inference_pb2.Diagnosis:
         """The error that it raised. Code and fix are set if it knew them."""
 
     def __init__(
@@ -300,7 +300,7 @@ class RankState(_message.Message):
         generation: _builtins.int = ...,
         pid: _builtins.int = ...,
         ending: _builtins.str = ...,
-        error: _status_pb2.Diagnosis | None = ...,
+        error: _inference_pb2.Diagnosis | None = ...,
         is_mistake: _builtins.bool = ...,
         activity: _builtins.str = ...,
         quiet_seconds: _builtins.float = ...,

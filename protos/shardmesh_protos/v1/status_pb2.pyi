@@ -7,6 +7,7 @@ from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
+from shardmesh_protos.v1 import inference_pb2 as _inference_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -64,7 +65,7 @@ class GetStatusResponse(_message.Message):
         """The groups that are forming or serving."""
 
     @_builtins.property
-    def diagnoses(self) -> _containers.RepeatedCompositeFieldContainer[Global___Diagnosis]:
+    def diagnoses(self) -> _containers.RepeatedCompositeFieldContainer[_inference_pb2.Diagnosis]:
         """What is wrong, if anything."""
 
     def __init__(
@@ -75,7 +76,7 @@ class GetStatusResponse(_message.Message):
         scheduler: Global___SchedulerStatus | None = ...,
         workers: _abc.Iterable[Global___WorkerStatus] | None = ...,
         groups: _abc.Iterable[Global___GroupStatus] | None = ...,
-        diagnoses: _abc.Iterable[Global___Diagnosis] | None = ...,
+        diagnoses: _abc.Iterable[_inference_pb2.Diagnosis] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["scheduler", b"scheduler"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
@@ -278,39 +279,3 @@ class RankStatus(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__progress) -> _WhichOneofReturnType__progress | None: ...
 
 Global___RankStatus: _TypeAlias = RankStatus  # noqa: Y015
-
-@_typing.final
-class Diagnosis(_message.Message):
-    """A fault and its cure."""
-
-    DESCRIPTOR: _descriptor.Descriptor
-
-    CODE_FIELD_NUMBER: _builtins.int
-    HOSTS_FIELD_NUMBER: _builtins.int
-    MESSAGE_FIELD_NUMBER: _builtins.int
-    FIX_FIELD_NUMBER: _builtins.int
-    code: _builtins.str
-    """The kind of fault, for example "rank-missing"."""
-    message: _builtins.str
-    """The cause, in a sentence."""
-    fix: _builtins.str
-    """What to do."""
-    @_builtins.property
-    def hosts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """The hosts concerned."""
-
-    def __init__(
-        self,
-        *,
-        code: _builtins.str = ...,
-        hosts: _abc.Iterable[_builtins.str] | None = ...,
-        message: _builtins.str = ...,
-        fix: _builtins.str = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["code", b"code", "fix", b"fix", "hosts", b"hosts", "message", b"message"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___Diagnosis: _TypeAlias = Diagnosis  # noqa: Y015

@@ -2,72 +2,43 @@
 
 import asyncio
 import codecs
+import importlib.metadata
 
 import fastapi
 import pydantic_core
+from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import JSONResponse
+from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Receive, Scope, Send
 
+from shardmesh_router.access import Access
 from shardmesh_router.engine import Engine
 from shardmesh_router.errors import Invalid, RequestError
-from shardmesh_router.openai_api.bodies import ChatBody, CompletionBody
-from shardmesh_router.openai_api.replies import (
-    ChatReply,
-    CompletionReply,
-    Json,
-    Reply,
-    error_object,
-)
+from shardmesh_router.openai_api import bodies
+from shardmesh_router.openai_api.replies import ChatReply, CompletionReply, Reply, error_object
 from shardmesh_router.openai_api.responses import AnswerResponse, error_response
-from shardmesh_router.request import MAX_REQUEST_BYTES, validate
+from shardmesh_router.openai_api.schema import ERROR_RESPONSES, add_bodies, taking
+from shardmesh_router.request import MAX_REQUEST_BYTES, Json, validate
 
 _BODY_SECONDS = 60
 
 
-def create_app(engine: Engine) -> fastapi.FastAPI:
-    # FastAPI's own spans would make a second trace of each request, and one of each health check.
-    app = fastapi.FastAPI(openapi_url=None, telemetry={"exclude": lambda _: True})
-
-    async def answer(
-        http: fastapi.Request, schema: type[CompletionBody | ChatBody], reply_type: type[Reply]
-    ) -> fastapi.Response:
-        body = validate(schema, await _read_json(http))
-        name = engine.model(body.model).card.name
-        reply = reply_type(name, include_usage=body.stream_options.include_usage)
-        pieces = engine.stream(body.request(), reply.id, http.headers)
-        return AnswerResponse(pieces, reply, stream=body.stream)
-
-    def describe_model(name: str = "") -> Json:
-        model = engine.model(name)
-        return {
-            "id": model.card.name,
-            "object": "model",
-            "created": model.loaded_at,
-            "owned_by": "shardmesh",
-            "max_model_len": engine.max_model_len,
-        }
-
-    @app.post("/v1/completions")
-    async def completions(http: fastapi.Request) -> fastapi.Response:
-        return await answer(http, CompletionBody, CompletionReply)
-
-    @app.post("/v1/chat/completions")
-    async def chat_completions(http: fastapi.Request) -> fastapi.Response:
-        return await answer(http, ChatBody, ChatReply)
-
-    @app.get("/v1/models")
-    async def models() -> Json:
-        return {"object": "list", "data": [describe_model()]}
-
-    @app.get("/v1/models/{name:path}")
-    async def model(name: str) -> Json:
-        return describe_model(name)
-
-    @app.get("/health")
-    async def health() -> Json:
-        engine.link.require_ready()
-        return {"status": "ok"}
+def create_app(engine: Engine, access: Access) -> fastapi.FastAPI:
+    app = fastapi.FastAPI(
+        title="Shardmesh",
+        version=_version(),
+        description="Answers have the shapes of OpenAI's API.",
+        redoc_url=None,
+        responses=ERROR_RESPONSES,
+        # Its own spans would make a second trace of each request, and one of each health check.
+        telemetry={"exclude": lambda _: True},
+    )
+    _add_generation(app, engine)
+    _add_tokenizer(app, engine)
+    _add_facts(app, engine)
+    add_bodies(app)
 
     @app.exception_handler(RequestError)
     async def refuse(_: fastapi.Request, error: RequestError) -> fastapi.Response:
@@ -78,7 +49,110 @@ def create_app(engine: Engine) -> fastapi.FastAPI:
         content = error_object(error.detail, Invalid.kind)
         return JSONResponse(content, error.status_code, error.headers)
 
+    if access.api_key:
+        app.add_middleware(_requiring_key, access)
+    if access.allowed_origins:  # outermost, since a browser asks without the key
+        app.add_middleware(
+            CORSMiddleware, access.allowed_origins, allow_methods=["*"], allow_headers=["*"]
+        )
     return app
+
+
+def _add_generation(app: fastapi.FastAPI, engine: Engine) -> None:
+    def answer(
+        http: fastapi.Request, body: bodies.CompletionBody | bodies.ChatBody, kind: type[Reply]
+    ) -> fastapi.Response:
+        reply = kind(engine.model(body.model).card.name, body)
+        pieces = engine.stream(body.request(), reply.id, http.headers)
+        return AnswerResponse(pieces, reply, stream=body.stream)
+
+    @app.post("/v1/completions", openapi_extra=taking(bodies.CompletionBody, streams=True))
+    async def completions(http: fastapi.Request) -> fastapi.Response:
+        """Continue one prompt or several."""
+        body = validate(bodies.CompletionBody, await _read_json(http))
+        return answer(http, body, CompletionReply)
+
+    @app.post("/v1/chat/completions", openapi_extra=taking(bodies.ChatBody, streams=True))
+    async def chat_completions(http: fastapi.Request) -> fastapi.Response:
+        """Answer a conversation."""
+        body = validate(bodies.ChatBody, await _read_json(http))
+        source = engine.model(body.model).template.source
+        if body.reasoning_effort and "reasoning_effort" not in source:
+            raise Invalid("This model's chat template has no use for it.", "reasoning_effort")
+        return answer(http, body, ChatReply)
+
+
+def _add_tokenizer(app: fastapi.FastAPI, engine: Engine) -> None:
+    @app.post("/tokenize", openapi_extra=taking(bodies.TokenizeTextBody, bodies.TokenizeChatBody))
+    async def tokenize(http: fastapi.Request) -> fastapi.Response:
+        """The token ids that a text or a conversation becomes as a prompt."""
+        data = await _read_json(http)
+        body: bodies.TokenizeChatBody | bodies.TokenizeTextBody
+        if isinstance(data, dict) and data.get("messages") is not None:
+            body = validate(bodies.TokenizeChatBody, data)
+        else:
+            body = validate(bodies.TokenizeTextBody, data)
+        vocabulary = engine.model(body.model).vocabulary
+        prompt = body.prompt if isinstance(body, bodies.TokenizeTextBody) else body
+        tokens = await engine.tokenize(body.model, prompt, body.add_special_tokens)
+        names = (
+            await asyncio.to_thread(vocabulary.names, tokens) if body.return_token_strs else None
+        )
+        facts = {"count": len(tokens), "max_model_len": engine.max_model_len}
+        return JSONResponse(facts | {"tokens": tokens, "token_strs": names})
+
+    @app.post("/detokenize", openapi_extra=taking(bodies.DetokenizeBody))
+    async def detokenize(http: fastapi.Request) -> Json:
+        """The text of token ids."""
+        body = validate(bodies.DetokenizeBody, await _read_json(http))
+        return {"prompt": await engine.detokenize(body.model, body.tokens, "tokens")}
+
+
+def _add_facts(app: fastapi.FastAPI, engine: Engine) -> None:
+    @app.get("/v1/models")
+    async def models() -> Json:
+        return {"object": "list", "data": [await model("")]}
+
+    @app.get("/v1/models/{name:path}")
+    async def model(name: str) -> Json:
+        served = engine.model(name)
+        return {
+            "id": served.card.name,
+            "object": "model",
+            "created": served.loaded_at,
+            "owned_by": "shardmesh",
+            "max_model_len": engine.max_model_len,
+        }
+
+    @app.get("/health")
+    async def health() -> Json:
+        """200 while a request would be served. It needs no API key."""
+        engine.link.require_ready()
+        return {"status": "ok"}
+
+    @app.get("/version")
+    async def version() -> Json:
+        return {"version": app.version}
+
+
+def _version() -> str:
+    try:
+        return importlib.metadata.version("shardmesh")
+    except importlib.metadata.PackageNotFoundError:  # it runs from a plain checkout
+        return "unknown"
+
+
+def _requiring_key(app: ASGIApp, access: Access) -> ASGIApp:
+    async def guard(scope: Scope, receive: Receive, send: Send) -> None:
+        target = app
+        try:
+            if scope["path"] != "/health":
+                access.require_key(Headers(scope=scope))
+        except RequestError as error:
+            target = error_response(error)
+        await target(scope, receive, send)
+
+    return guard
 
 
 async def _read_json(http: fastapi.Request) -> object:

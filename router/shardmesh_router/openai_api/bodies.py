@@ -1,123 +1,123 @@
-"""OpenAI's request bodies, and their translation into the router's request."""
+"""The bodies of HTTP requests, and their translation into the router's request."""
 
-from typing import Any
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, field_validator
 
 from shardmesh_router.errors import Invalid
 from shardmesh_router.request import (
-    MAX_LOGPROBS,
-    MAX_MESSAGES,
+    Alternatives,
     Chat,
-    Messages,
+    Json,
     Params,
+    Prompt,
     Request,
     Strict,
+    StructuredOutputs,
 )
 
-_MAX_FIELDS = 200
-# Fields that cannot change the output.
-_IGNORED = {"user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key"}
-# Unsupported fields are refused, except with a value that asks for nothing.
-_NEUTRAL: dict[str, list[object]] = {
-    "n": [1],
-    "best_of": [1],
-    "echo": [False],
-    "suffix": [""],
-    "logit_bias": [{}],
-    "tools": [[]],
-    "tool_choice": ["none", "auto"],
-    "parallel_tool_calls": [True, False],
-    "response_format": [{"type": "text"}],
-    "tool_calls": [[]],
-    "annotations": [[]],
-}
+TokenIds = Annotated[list[int], Field(fail_fast=True)]
 
 
-def _given(data: Any) -> Any:
-    """Drop nulls, and all else that says nothing."""
-    if not isinstance(data, dict):
-        return data
-    if len(data) > _MAX_FIELDS:  # pydantic would take seconds to name every unknown one
-        raise ValueError(f"An object has over {_MAX_FIELDS} fields")
-    return {
-        key: value
-        for key, value in data.items()
-        if value is not None and key not in _IGNORED and value not in _NEUTRAL.get(key, ())
-    }
-
-
-def _with_plain_content(message: Any) -> Any:
-    """Join content that comes as text parts. Any other kind stays, to be refused."""
-    parts = message.get("content") if isinstance(message, dict) else None
-    if not isinstance(parts, list):
-        return message
-    texts = [
-        part["text"]
-        for part in parts
-        if isinstance(part, dict)
-        and part.get("type") == "text"
-        and isinstance(part.get("text"), str)
-    ]
-    return message | {"content": "\n".join(texts)} if len(texts) == len(parts) else message
-
-
-class _StreamOptions(Strict):
+class StreamOptions(Strict):
     include_usage: bool = False
+    continuous_usage_stats: Literal[False] = False
 
-    _drop_unsaid = model_validator(mode="before")(_given)
+
+class JsonSchemaFormat(Strict):
+    """The schema is enforced whatever `strict` says."""
+
+    ignored = Strict.ignored | {"name", "description", "strict"}
+    schema_: Json = Field({}, alias="schema")
+
+
+class ResponseFormat(Strict):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchemaFormat | None = None
 
 
 class Body(Params):
     model: str = ""
     stream: bool = False
-    stream_options: _StreamOptions = _StreamOptions()
+    stream_options: StreamOptions = StreamOptions()
+    response_format: ResponseFormat = ResponseFormat(type="text")
 
-    _drop_unsaid = model_validator(mode="before")(_given)
-
-    @field_validator("stop", mode="before")
-    @classmethod
-    def _allow_one_stop(cls, stop: object) -> object:
-        return [stop] if isinstance(stop, str) else stop
+    def _request(
+        self, prompts: list[Prompt], prompt_field: str, limit_field: str, **changes: Any
+    ) -> Request:
+        wanted, form_field = self.response_format, "structured_outputs"
+        if wanted.type != "text":
+            form_field = "response_format"
+            if self.structured_outputs:
+                raise Invalid("It cannot go with structured_outputs.", form_field)
+            if wanted.type == "json_object":
+                form = StructuredOutputs(json_object=True)
+            elif wanted.json_schema:
+                form = StructuredOutputs(json=wanted.json_schema.schema_)
+            else:
+                raise Invalid("Its type asks for json_schema, which is missing.", form_field)
+            changes["structured_outputs"] = form
+        params = self.model_copy(update=changes)
+        return Request(self.model, prompts, params, prompt_field, limit_field, form_field)
 
 
 class CompletionBody(Body):
-    prompt: str | list[int]
+    prompt: list[Prompt]
 
-    @field_validator("prompt", mode="plain")
+    @field_validator(
+        "prompt", mode="plain", json_schema_input_type=str | list[int] | list[str] | list[list[int]]
+    )
     @classmethod
-    def _one_prompt(cls, prompt: object) -> object:
-        if isinstance(prompt, list) and len(prompt) == 1 and isinstance(prompt[0], str | list):
-            prompt = prompt[0]
-        if isinstance(prompt, str) or (isinstance(prompt, list) and {*map(type, prompt)} <= {int}):
+    def _as_list(cls, prompt: object) -> object:
+        def is_one(given: object) -> bool:
+            return isinstance(given, str) or (
+                isinstance(given, list) and {*map(type, given)} <= {int}
+            )
+
+        if is_one(prompt):
+            return [prompt]
+        if isinstance(prompt, list) and all(map(is_one, prompt)):
             return prompt
-        raise ValueError("Give one prompt, as a string or a list of token ids")
+        raise ValueError("Give a text, a list of token ids, or a list of either")
 
     def request(self) -> Request:
-        return Request(self.model, self.prompt, self, "prompt")
+        return self._request(self.prompt, "prompt", "max_tokens")
 
 
-class ChatBody(Body):
-    messages: Messages
+class ChatBody(Body, Chat):
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
-    top_logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
-
-    @field_validator("messages", mode="before")
-    @classmethod
-    def _plain_messages(cls, messages: object) -> object:
-        if not isinstance(messages, list) or len(messages) > MAX_MESSAGES:
-            return messages
-        return [_with_plain_content(_given(message)) for message in messages]
+    top_logprobs: Alternatives | None = None
+    reasoning_effort: str | None = None
 
     def request(self) -> Request:
         if self.top_logprobs and not self.logprobs:
             raise Invalid("It needs logprobs to be true.", "top_logprobs")
-        params = self.model_copy(
-            update={
-                "logprobs": (self.top_logprobs or 0) if self.logprobs else None,
-                "max_tokens": self.max_completion_tokens or self.max_tokens,
-            }
+        effort = {"reasoning_effort": self.reasoning_effort} if self.reasoning_effort else {}
+        chat = self.model_copy(update={"chat_template_kwargs": effort | self.chat_template_kwargs})
+        return self._request(
+            [chat],
+            "messages",
+            "max_completion_tokens" if self.max_completion_tokens else "max_tokens",
+            logprobs=(self.top_logprobs or 0) if self.logprobs else None,
+            max_tokens=self.max_completion_tokens or self.max_tokens,
         )
-        limit = "max_completion_tokens" if self.max_completion_tokens else "max_tokens"
-        return Request(self.model, Chat(messages=self.messages), params, "messages", limit)
+
+
+class _TokenizeOptions(Strict):
+    model: str = ""
+    add_special_tokens: bool | None = None
+    return_token_strs: bool = False
+
+
+class TokenizeTextBody(_TokenizeOptions):
+    prompt: str
+
+
+class TokenizeChatBody(_TokenizeOptions, Chat):
+    pass
+
+
+class DetokenizeBody(Strict):
+    model: str = ""
+    tokens: TokenIds

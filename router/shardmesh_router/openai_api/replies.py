@@ -3,15 +3,14 @@
 import time
 import uuid
 from abc import ABC, abstractmethod
-from typing import Any
 
-from shardmesh_router.answer import Logprob, Piece
+from shardmesh_router.openai_api.bodies import Body
+from shardmesh_router.pieces import Logprob, Piece, TokenLogprobs, ToolCall, Usage
+from shardmesh_router.request import Json
 
-Json = dict[str, Any]
 
-
-def error_object(message: str, kind: str, field: str | None = None) -> Json:
-    return {"error": {"message": message, "type": kind, "param": field, "code": None}}
+def error_object(message: str, kind: str, field: str | None = None, code: str = "") -> Json:
+    return {"error": {"message": message, "type": kind, "param": field, "code": code or None}}
 
 
 class Reply(ABC):
@@ -21,33 +20,53 @@ class Reply(ABC):
     whole_object: str
     chunk_object: str
 
-    def __init__(self, model: str, *, include_usage: bool) -> None:
+    def __init__(self, model: str, body: Body) -> None:
         self.id = f"{self.id_prefix}-{uuid.uuid4().hex}"
         self._head = {"id": self.id, "created": int(time.time()), "model": model}
-        self._include_usage = include_usage
+        self._body = body
 
-    def whole(self, answer: Piece) -> Json:
-        choices = [self._choice(answer, self._whole_content(answer))]
-        return {**self._head, "object": self.whole_object, "choices": choices, **_usage(answer)}
+    def whole(self, answers: list[Piece], usage: Usage) -> Json:
+        choices = [self._choice(answer, self._whole_content(answer)) for answer in answers]
+        whole = {**self._head, "object": self.whole_object, "choices": choices, **_usage(usage)}
+        return whole | self._beside_choices(answers[0])
 
     def opening_chunks(self) -> list[Json]:
         return []
 
     def chunks(self, piece: Piece) -> list[Json]:
         chunks = []
-        if piece.text or piece.logprobs or piece.finish_reason:
-            chunks.append(self._chunk([self._choice(piece, self._chunk_content(piece))]))
-        if piece.usage and self._include_usage:
-            chunks.append(self._chunk([]) | _usage(piece))
+        has_tokens = piece.logprobs or piece.prompt_logprobs or self._body.return_token_ids
+        if piece.text or piece.reasoning or piece.tool_calls or piece.finish_reason or has_tokens:
+            choice = self._choice(piece, self._chunk_content(piece))
+            chunks.append(self._chunk([choice]) | self._beside_choices(piece))
+        if piece.usage and self._body.stream_options.include_usage:
+            chunks.append(self._chunk([]) | _usage(piece.usage))
         return chunks
 
     def _chunk(self, choices: list[Json]) -> Json:
-        usage = {"usage": None} if self._include_usage else {}
+        usage = {"usage": None} if self._body.stream_options.include_usage else {}
         return {**self._head, "object": self.chunk_object, "choices": choices, **usage}
 
     def _choice(self, piece: Piece, content: Json) -> Json:
-        logprobs = self._logprobs(piece) if piece.logprobs else None
-        return {"index": 0, **content, "logprobs": logprobs, "finish_reason": piece.finish_reason}
+        choice = {"index": piece.index, **content, "logprobs": self._logprobs(piece)}
+        choice["finish_reason"] = piece.finish_reason
+        if piece.finish_reason:
+            choice["stop_reason"] = piece.stop_reason
+        if self._body.return_token_ids:
+            choice["token_ids"] = piece.token_ids
+        return choice
+
+    def _about_prompt(self, piece: Piece) -> Json:
+        """vLLM's additions, in its shapes."""
+        found: Json = {}
+        if piece.prompt_token_ids:
+            found["prompt_token_ids"] = piece.prompt_token_ids
+        if piece.prompt_logprobs and self._body.prompt_logprobs is not None:
+            found["prompt_logprobs"] = [None, *map(_by_token_id, piece.prompt_logprobs[1:])]
+        return found
+
+    def _beside_choices(self, piece: Piece) -> Json:
+        return {}
 
     @abstractmethod
     def _whole_content(self, answer: Piece) -> Json: ...
@@ -56,7 +75,7 @@ class Reply(ABC):
     def _chunk_content(self, piece: Piece) -> Json: ...
 
     @abstractmethod
-    def _logprobs(self, piece: Piece) -> Json: ...
+    def _logprobs(self, piece: Piece) -> Json | None: ...
 
 
 class CompletionReply(Reply):
@@ -64,22 +83,22 @@ class CompletionReply(Reply):
     whole_object = chunk_object = "text_completion"
 
     def _whole_content(self, answer: Piece) -> Json:
-        return {"text": answer.text}
+        return {"text": answer.text, **self._about_prompt(answer)}
 
     def _chunk_content(self, piece: Piece) -> Json:
-        return {"text": piece.text}
+        return self._whole_content(piece)
 
-    def _logprobs(self, piece: Piece) -> Json:
-        tops: list[dict[str, float]] = []
-        for entry in piece.logprobs:
-            tops.append({})
-            for option in (*entry.top, entry.chosen):  # of two that read alike, the likelier stays
-                tops[-1].setdefault(option.token, option.logprob)
+    def _logprobs(self, piece: Piece) -> Json | None:
+        echoed = piece.prompt_logprobs if self._body.echo else []
+        if self._body.logprobs is None or not (entries := echoed + piece.logprobs):
+            return None
+        unscored = [None] if echoed else []  # nothing predicts a prompt's first token
+        scored = entries[len(unscored) :]
         return {
-            "tokens": [entry.chosen.token for entry in piece.logprobs],
-            "token_logprobs": [entry.chosen.logprob for entry in piece.logprobs],
-            "top_logprobs": tops,
-            "text_offset": [entry.text_offset for entry in piece.logprobs],
+            "tokens": [entry.chosen.token for entry in entries],
+            "token_logprobs": [*unscored, *(entry.chosen.logprob for entry in scored)],
+            "top_logprobs": [*unscored, *map(_by_text, scored)],
+            "text_offset": [entry.text_offset for entry in entries],
         }
 
 
@@ -89,30 +108,64 @@ class ChatReply(Reply):
     chunk_object = "chat.completion.chunk"
 
     def opening_chunks(self) -> list[Json]:
-        delta = {"role": "assistant", "content": ""}
-        return [self._chunk([self._choice(Piece(), {"delta": delta})])]
+        content = {"delta": {"role": "assistant", "content": ""}}
+        return [self._chunk([self._choice(Piece(index), content)]) for index in range(self._body.n)]
+
+    def _beside_choices(self, piece: Piece) -> Json:
+        return self._about_prompt(piece)
 
     def _whole_content(self, answer: Piece) -> Json:
-        return {"message": {"role": "assistant", "content": answer.text}}
+        message = {"role": "assistant", **_said(answer)}
+        for call in message.get("tool_calls", ()):
+            del call["index"]
+        return {"message": message}
 
     def _chunk_content(self, piece: Piece) -> Json:
-        return {"delta": {"content": piece.text}}
+        return {"delta": {key: value for key, value in _said(piece).items() if value is not None}}
 
-    def _logprobs(self, piece: Piece) -> Json:
+    def _logprobs(self, piece: Piece) -> Json | None:
         def option(entry: Logprob) -> Json:
             return {"token": entry.token, "logprob": entry.logprob, "bytes": list(entry.raw)}
 
-        return {
-            "content": [
-                option(entry.chosen) | {"top_logprobs": list(map(option, entry.top))}
-                for entry in piece.logprobs
-            ]
-        }
+        content = [
+            option(entry.chosen) | {"top_logprobs": list(map(option, entry.top))}
+            for entry in piece.logprobs
+        ]
+        return {"content": content} if content else None
 
 
-def _usage(piece: Piece) -> Json:
-    assert piece.usage
-    prompt, completion, cached = piece.usage
+def _said(piece: Piece) -> Json:
+    said: Json = {"content": piece.text or (None if piece.tool_calls else "")}
+    if piece.reasoning:  # clients know it by either name
+        said["reasoning"] = said["reasoning_content"] = piece.reasoning
+    if piece.tool_calls:
+        said["tool_calls"] = list(map(_call, piece.tool_calls))
+    return said
+
+
+def _call(call: ToolCall) -> Json:
+    if not call.id:
+        return {"index": call.number, "function": {"arguments": call.arguments}}
+    function = {"name": call.name, "arguments": call.arguments}
+    return {"index": call.number, "id": call.id, "type": "function", "function": function}
+
+
+def _by_text(entry: TokenLogprobs) -> dict[str, float]:
+    options: dict[str, float] = {}
+    for option in (*entry.top, entry.chosen):  # of two that read alike, the likelier stays
+        options.setdefault(option.token, option.logprob)
+    return options
+
+
+def _by_token_id(entry: TokenLogprobs) -> Json:
+    return {
+        str(one.token_id): {"logprob": one.logprob, "rank": one.rank, "decoded_token": one.token}
+        for one in (entry.chosen, *entry.top)
+    }
+
+
+def _usage(usage: Usage) -> Json:
+    prompt, completion, cached = usage
     return {
         "usage": {
             "prompt_tokens": prompt,

@@ -9,9 +9,10 @@ from fastapi.responses import JSONResponse
 from starlette.types import Receive, Scope, Send
 
 from shardmesh_common.tasks import race
-from shardmesh_router.answer import Piece
 from shardmesh_router.errors import RequestError
-from shardmesh_router.openai_api.replies import Json, Reply, error_object
+from shardmesh_router.openai_api.replies import Reply, error_object
+from shardmesh_router.pieces import Piece, collect, rendered
+from shardmesh_router.request import Json
 
 _EVENT_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -21,7 +22,15 @@ _EVENT_HEADERS = [
 
 
 def error_response(error: RequestError) -> Response:
-    return JSONResponse(error_object(str(error), error.kind, error.field), error.http_status)
+    return JSONResponse(_described(error), error.http_status)
+
+
+def _described(error: RequestError) -> Json:
+    return error_object(str(error), error.kind, error.field, error.code)
+
+
+def _as_events(events: list[Json]) -> bytes:
+    return "".join(f"data: {json.dumps(one, separators=(',', ':'))}\n\n" for one in events).encode()
 
 
 class AnswerResponse(Response):
@@ -45,24 +54,26 @@ class AnswerResponse(Response):
                 # The status waits for the first piece, so that a refusal is never inside a 200.
                 await self._send_events(await anext(self._pieces), send)
                 return
-            whole = Piece.join([piece async for piece in self._pieces])
-            response: Response = JSONResponse(self._reply.whole(whole))
+            answers, usage = await collect(self._pieces)
+            response: Response = await rendered(
+                answers, lambda: JSONResponse(self._reply.whole(answers, usage))
+            )
         except RequestError as error:
             response = error_response(error)
         await response(scope, receive, send)
 
     async def _send_events(self, first: Piece, send: Send) -> None:
-        async def send_events(events: list[Json]) -> None:
-            text = "".join(
-                f"data: {json.dumps(event, separators=(',', ':'))}\n\n" for event in events
-            )
-            await send({"type": "http.response.body", "body": text.encode(), "more_body": True})
+        async def send_events(events: bytes) -> None:
+            await send({"type": "http.response.body", "body": events, "more_body": True})
+
+        async def events_of(piece: Piece) -> bytes:
+            return await rendered([piece], lambda: _as_events(self._reply.chunks(piece)))
 
         await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
-        await send_events(self._reply.opening_chunks() + self._reply.chunks(first))
+        await send_events(_as_events(self._reply.opening_chunks()) + await events_of(first))
         try:
             async for piece in self._pieces:
-                await send_events(self._reply.chunks(piece))
+                await send_events(await events_of(piece))
         except RequestError as error:
-            await send_events([error_object(str(error), error.kind)])
+            await send_events(_as_events([_described(error)]))
         await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})

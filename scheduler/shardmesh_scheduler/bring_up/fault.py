@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from shardmesh_common.errors import sentence
 from shardmesh_common.logs import printable
-from shardmesh_protos.v1.status_pb2 import Diagnosis
+from shardmesh_protos.v1.inference_pb2 import Diagnosis
 from shardmesh_scheduler.members import Agent, Seat
 
 _MOST_LETTERS = 2400  # gRPC refuses a long status, and the client would see none

@@ -3,14 +3,16 @@
 A step may be planned while earlier ones are in flight. Results are applied in order.
 """
 
-from collections import OrderedDict
+import bisect
 from dataclasses import dataclass, field
-from itertools import islice
+from operator import attrgetter
 from typing import NamedTuple
 
 from shardmesh_models.sharding import BLOCK_TOKENS, blocks_for
 from shardmesh_scheduler.core.block_pool import BlockPool
 from shardmesh_scheduler.core.sequence import Finish, Sequence
+
+_TURN = attrgetter("turn")
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,7 @@ class Output(NamedTuple):
 class Planner:
     def __init__(self, limits: Limits) -> None:
         self.pool = BlockPool(limits.kv_blocks)
-        self.waiting: OrderedDict[int, Sequence] = OrderedDict()
+        self.waiting: list[Sequence] = []  # by their turn
         self.running: dict[int, Sequence] = {}  # oldest first
         self.preemptions = 0
         self._limits = limits
@@ -56,11 +58,11 @@ class Planner:
 
     def add(self, sequence: Sequence) -> None:
         """Queue a sequence. At its longest, it must fit the pool by itself."""
-        self.waiting[sequence.id] = sequence
+        bisect.insort(self.waiting, sequence, key=_TURN)
 
     def end(self, sequence: Sequence) -> None:
         sequence.ended = True
-        self.waiting.pop(sequence.id, None)
+        self._leave_queue(sequence)
         if sequence.id in self.running:
             self._stop_running(sequence)
 
@@ -70,7 +72,7 @@ class Planner:
             if self._steps_in_flight:  # they may free blocks, and they still write to a victim's
                 return None
             while not self._has_room_to_grow():
-                self._preempt_youngest()
+                self._preempt()
 
         plan = Plan(released_ids=self._released_ids)
         budget = self._limits.step_tokens
@@ -112,20 +114,26 @@ class Planner:
             return True
         return available >= sum(map(_needs_block, self.running.values()))
 
-    def _preempt_youngest(self) -> None:
-        victim = next(reversed(self.running.values()))
+    def _preempt(self) -> None:
+        victim = max(self.running.values(), key=_TURN)
         self._stop_running(victim)
-        self.waiting[victim.id] = victim
-        self.waiting.move_to_end(victim.id, last=False)
+        self.add(victim)
         self.preemptions += 1
+
+    def _leave_queue(self, sequence: Sequence) -> None:
+        place = bisect.bisect_left(self.waiting, sequence.turn, key=_TURN)
+        if self.waiting[place : place + 1] == [sequence]:
+            del self.waiting[place]
 
     def _admit(self, plan: Plan, budget: int) -> None:
         seats = self._limits.sequences - len(self.running)
-        for sequence in list(islice(self.waiting.values(), seats)):
+        for sequence in self.waiting[:seats]:
             if not budget:
                 return
             # The last token is always computed, for its logits.
-            reusable = self._shareable_blocks(len(sequence.tokens) - 1)
+            reusable = self._shareable_blocks(
+                0 if sequence.is_scoring else len(sequence.tokens) - 1
+            )
             cached = self.pool.find_prefix(map(sequence.block_hash, range(reusable)))
             if len(cached) < reusable and sequence.block_hash(len(cached)) in self._promised:
                 continue  # another sequence is computing this prefix: wait for it
@@ -140,7 +148,8 @@ class Planner:
                 sequence.cached_tokens = sequence.computed
             for content in self._unpublished(sequence):
                 self._promised.setdefault(content, sequence)
-            self.running[sequence.id] = self.waiting.pop(sequence.id)
+            self._leave_queue(sequence)
+            self.running[sequence.id] = sequence
             plan.admitted.append(sequence)
             budget -= _add_chunk(plan, sequence, budget, list(sequence.blocks))
 

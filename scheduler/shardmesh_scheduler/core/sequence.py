@@ -14,9 +14,18 @@ class Sequence:
     """Prefill, chunking, decode and replay are all `computed` catching up with `tokens`."""
 
     def __init__(
-        self, id: int, prompt: Iterable[int], max_tokens: int, stop_tokens: Iterable[int] = ()
+        self,
+        id: int,
+        prompt: Iterable[int],
+        max_tokens: int,
+        stop_tokens: Iterable[int] = (),
+        *,
+        priority: int = 0,
+        salt: str = "",
+        scores_prompt: bool = False,
     ) -> None:
         self.id = id
+        self.turn = priority, id  # the lowest starts first, and is preempted last
         self.tokens = array("I", prompt)
         self.prompt_length = len(self.tokens)
         self.max_length = self.prompt_length + max_tokens
@@ -27,6 +36,13 @@ class Sequence:
         self.blocks: list[int] = []
         self.ended = False
         self._hashes: list[bytes] = []
+        self._salt = hashlib.blake2b(salt.encode(), digest_size=16, person=b"salt").digest()
+        self._scores_prompt = scores_prompt
+
+    @property
+    def is_scoring(self) -> bool:
+        """It still needs the logits of its whole prompt, which the prefix cache does not keep."""
+        return self._scores_prompt and len(self.tokens) == self.prompt_length
 
     @property
     def unplanned(self) -> int:
@@ -45,6 +61,6 @@ class Sequence:
         """Stands for all tokens up to the end of a full block."""
         for missing in range(len(self._hashes), index + 1):
             tokens = self.tokens[missing * BLOCK_TOKENS : (missing + 1) * BLOCK_TOKENS]
-            parent = self._hashes[-1] if self._hashes else b""
+            parent = self._hashes[-1] if self._hashes else self._salt
             self._hashes.append(hashlib.blake2b(parent + tokens.tobytes(), digest_size=16).digest())
         return self._hashes[index]

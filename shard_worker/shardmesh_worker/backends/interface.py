@@ -16,6 +16,7 @@ from shardmesh_models.sharding import Heads
 
 Floats = NDArray[np.float32]
 Ids = NDArray[np.int64] | Tensor
+Mask = NDArray[np.uint8]  # a bit for each token that may be sampled, the lowest first
 Rows = TypeVar("Rows", Tensor, Floats)
 
 
@@ -46,6 +47,11 @@ class Penalties(NamedTuple):
     repetition: float = 1
     presence: float = 0
     frequency: float = 0
+
+
+class Bias(NamedTuple):
+    token_ids: Tensor
+    values: Tensor
 
 
 def cache_dtype(activations: torch.dtype) -> torch.dtype:

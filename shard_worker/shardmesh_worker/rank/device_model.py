@@ -2,7 +2,7 @@
 
 import functools
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -29,6 +29,7 @@ class Prefill(NamedTuple):
     span: Span
     token_ids: Sequence[int]
     choice: Choice | None  # None until the sequence's end is reached
+    scored: int = 0  # how many of its first rows' final states are wanted
 
 
 class DeviceModel:
@@ -48,47 +49,68 @@ class DeviceModel:
         # A row for each choice of the last step: first the decodes, then the prefills.
         self.logits = torch.zeros((seats, decoder.vocab_size), device=device)
         self.tokens = torch.zeros(seats, dtype=torch.int32, device=device)
-        self.graphs = Graphs(device)
+        # Two graphs a step, so that a grammar's mask can be made while the first one runs.
+        self.graphs, self._sampling_graphs = Graphs(device), Graphs(device)
+        self._sample: Callable[[], None] = lambda: None
         self._limits = limits
-        self._decoder = decoder
+        self.decoder = decoder
         self._attention = decoder.allocate_cache(blocks + 1)
         self._group = group
         self._inputs = Staging(
-            device, wanted=(torch.int64, (seats,)), token_ids=(torch.int32, (limits.tokens,))
+            device,
+            wanted=(torch.int64, (limits.tokens,)),
+            token_ids=(torch.int32, (limits.tokens,)),
         )
 
-    def launch(self, decodes: list[Decode], prefills: list[Prefill]) -> None:
-        """Queue a step. A batch that only decodes is padded to the size of a graph."""
+    def launch(self, decodes: list[Decode], prefills: list[Prefill]) -> Tensor:
+        """Queue a step up to its logits, and return the final states of the scored rows.
+
+        A batch that only decodes is padded to the size of a graph.
+        """
         if not prefills and (size := self.graphs.size_for(len(decodes))):
             self._stage(decodes + [self._padding] * (size - len(decodes)), [])
             self.graphs.replay(size)
-            return
+            self._sample = functools.partial(self._sampling_graphs.replay, size)
+            return self.logits[:0]
 
-        token_ids, wanted = array("i", [0] * len(decodes)), list(range(len(decodes)))
+        token_ids, choosing = array("i", [0] * len(decodes)), list(range(len(decodes)))
+        scored: list[int] = []
         for prefill in prefills:
+            scored += range(len(token_ids), len(token_ids) + prefill.scored)
             token_ids.extend(iter(prefill.token_ids))
             if prefill.choice:
-                wanted.append(len(token_ids) - 1)
-        self._inputs.send(token_ids=token_ids, wanted=wanted)
+                choosing.append(len(token_ids) - 1)
+        self._inputs.send(token_ids=token_ids, wanted=choosing + scored)
         self._stage(decodes, prefills)
-        self._compute(len(decodes), len(token_ids), self._inputs["wanted"][: len(wanted)])
+        self._sample = functools.partial(self._pick, len(choosing))
+        wanted = self._inputs["wanted"][: len(choosing) + len(scored)]
+        return self._forward(len(decodes), len(token_ids), len(choosing), wanted)
+
+    def sample(self) -> None:
+        """Queue the rest of the step."""
+        self._sample()
 
     def run_largest_steps(self) -> None:
         """Compile every kernel, and take as much memory as any step will."""
         limits, seats = self._limits, self.seats
         self.launch([self._padding] * seats, [])
+        self.sample()
         for sequences in (1, seats):
             tokens = min(limits.tokens, sequences * limits.length)
             lengths = [len(split(tokens, sequences, index)) for index in range(sequences)]
             self.launch([], list(map(self._padding_prefill, lengths)))
+            self.sample()
 
     def capture(self) -> None:
         for size in reversed(ladder(self.seats)):  # smaller graphs reuse the largest one's memory
             self._stage([self._padding] * size, [])
-            step = functools.partial(self._compute, size, size, None)
-            step()  # cuBLAS and NCCL set themselves up for each new size, which no graph can hold
-            self.graphs.capture(size, step)
-            self.graphs.replay(size)  # one that hangs should do so while it can be given up
+            for graphs, work in (
+                (self.graphs, functools.partial(self._forward, size, size, size, None)),
+                (self._sampling_graphs, functools.partial(self._pick, size)),
+            ):
+                work()  # cuBLAS and NCCL set themselves up for each size, which no graph can hold
+                graphs.capture(size, work)
+                graphs.replay(size)  # one that hangs should do so while it can be given up
             self.mark().wait()
 
     def mark(self) -> Marker:
@@ -106,14 +128,18 @@ class DeviceModel:
         self._attention.begin_step([row.span for row in rows])
         self.sampler.begin_step([row.choice for row in rows if row.choice])
 
-    def _compute(self, decodes: int, tokens: int, wanted: Tensor | None) -> None:
+    def _forward(self, decodes: int, tokens: int, choices: int, wanted: Tensor | None) -> Tensor:
         token_ids = self._inputs["token_ids"][:tokens]
         self.sampler.recall(token_ids[:decodes])
-        states = self._decoder.forward(token_ids, self._attention, wanted)
-        if not len(states):
+        states = self.decoder.forward(token_ids, self._attention, wanted)
+        if choices:
+            self.logits[:choices].copy_(self.decoder.logits(states[:choices]))
+        return states[choices:]
+
+    def _pick(self, choices: int) -> None:
+        if not choices:
             return
-        logits, picked = self.logits[: len(states)], self.tokens[: len(states)]
-        logits.copy_(self._decoder.logits(states))
+        logits, picked = self.logits[:choices], self.tokens[:choices]
         if self._group.rank == 0:  # alone, so that ranks cannot disagree
             self.sampler.pick(logits, picked)
         if self._group.size > 1:

@@ -1,30 +1,43 @@
 """Runs the scheduler's steps on a GPU. A step is queued at once, and its result is read later."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 
 from shardmesh_protos.v1.membership_pb2 import Admission, Step, StepResult
 from shardmesh_worker.backends.cuda.sampling import Choice
-from shardmesh_worker.backends.cuda.staging import start_download, start_upload
+from shardmesh_worker.backends.cuda.staging import Marker, start_download, start_upload
 from shardmesh_worker.backends.interface import Penalties, Span
 from shardmesh_worker.rank.collectives import Group
 from shardmesh_worker.rank.device_model import Decode, DeviceModel, Prefill
+from shardmesh_worker.rank.grammars import Grammars
 from shardmesh_worker.rank.logprobs import Logprobs, logprobs_of
+from shardmesh_worker.rank.prompt_scores import PromptScores
 from shardmesh_worker.rank.sequence import Sequence
 
 # As many as a router lets a request ask for. More would work, but warming up would not count them.
 _ALTERNATIVES = 20
 
 
+class _Sampled(NamedTuple):
+    row: int  # of the model's outputs
+    seat: int
+    position: int
+    sequence: Sequence
+
+
 class DeviceRunner:
     def __init__(self, model: DeviceModel, group: Group) -> None:
         self.has_peers = group.size > 1
+        self.grammars = Grammars()
         self._model = model
         self._rank = group.rank
         # A sequence here has only the tokens that it was admitted with. The device has the rest.
         self._seated: dict[int, tuple[int, Sequence]] = {}
         self._free_seats = list(range(model.seats))
+        # By seat: the last token of a sequence with a grammar, and when it will have arrived.
+        self._on_their_way: dict[int, tuple[torch.Tensor, Marker]] = {}
 
     def warm_up(self) -> None:
         """Do all that a step can do, at its largest, and wait for it."""
@@ -39,22 +52,28 @@ class DeviceRunner:
         for sequence_id in step.released_ids:
             seat, sequence = self._seated.pop(sequence_id)
             self._free_seats.append(seat)
+            self._on_their_way.pop(seat, None)
             sequence.span.end()
         for admission in step.admissions:
             self._admit(admission)
-        sampled = self._launch_chunks(step) if step.chunks else []
-        if self._rank != 0:
-            sampled = []
+        scores = PromptScores()
+        sampled = self._launch_chunks(step, scores) if step.chunks else []
 
         tokens = start_download(self._model.tokens)
-        asking = {row: count for row, count in sampled if count is not None}
+        asking = {row: n for row, _, _, one in sampled if (n := one.alternatives) is not None}
         logprobs = self._start_logprobs(list(asking), max(asking.values())) if asking else None
-        done = self._model.mark()
+        done, faults = self._model.mark(), {}
+        for row, seat, _, sequence in sampled:
+            if sequence.guide:
+                self._on_their_way[seat], faults[row] = (tokens[row], done), sequence.guide.fault
 
         def result() -> StepResult:
             done.wait()
             token_ids, answer = tokens.tolist(), StepResult(epoch=step.epoch, number=step.number)
-            by_row = {row: answer.tokens.add(token_id=token_ids[row]) for row, _ in sampled}
+            by_row = {row: answer.tokens.add(token_id=token_ids[row]) for row, *_ in sampled}
+            for row, fault in faults.items():
+                by_row[row].grammar_fault = fault
+            scores.report(answer)
             if logprobs:
                 logprobs.report([(by_row[row], count) for row, count in asking.items()])
             return answer
@@ -62,34 +81,57 @@ class DeviceRunner:
         return result
 
     def _admit(self, admission: Admission) -> None:
-        seat, sequence = self._free_seats.pop(), Sequence(admission, self._rank)
+        seat, sequence = self._free_seats.pop(), Sequence(admission, self._rank, self.grammars)
         self._seated[admission.sequence_id] = seat, sequence
         if sequence.penalties != Penalties() and self._rank == 0:
             token_ids = torch.frombuffer(sequence.tokens, dtype=torch.int64)
             self._model.sampler.load_history(seat, token_ids, sequence.prompt_length)
+        if sequence.bias:
+            self._model.sampler.load_bias(seat, sequence.bias)
 
-    def _launch_chunks(self, step: Step) -> list[tuple[int, int | None]]:
-        """For each chunk that samples: its row of the model's outputs, and its `logprobs`."""
+    def _launch_chunks(self, step: Step, scores: PromptScores) -> list[_Sampled]:
+        """Return the chunks that this rank samples for, in order."""
         decodes: list[Decode] = []
         prefills: list[Prefill] = []
-        alternatives: dict[int, int | None] = {}  # by seat
+        sampling: list[tuple[int, int, Sequence]] = []
         for chunk in step.chunks:
             seat, sequence = self._seated[chunk.sequence_id]
             sequence.blocks.extend(chunk.new_blocks)
             start, length, known = chunk.start, chunk.count, len(sequence.tokens)
             span, choice = Span(start, length, sequence.blocks), None
             if start + length >= known:
-                choice = Choice(seat, sequence.draw(start + length), sequence.penalties)
-                alternatives[seat] = sequence.alternatives
+                draw = sequence.draw(start + length)
+                choice = Choice(seat, draw, sequence.penalties, sequence.bias is not None)
+                sampling.append((seat, start + length, sequence))
             if choice and start >= known:
                 decodes.append(Decode(span, choice))
             else:
-                prefills.append(Prefill(span, sequence.tokens[start : start + length], choice))
-        self._model.launch(decodes, prefills)
+                token_ids = sequence.tokens[start : start + length]
+                prefills.append(Prefill(span, token_ids, choice, scores.add(chunk, sequence)))
+        model = self._model
+        states = model.launch(decodes, prefills)
+        scores.compute(lambda rows: model.decoder.logits(states[rows]), model.seats, self._rank)
 
         choices = [one.choice for one in decodes] + [one.choice for one in prefills if one.choice]
         rows = {choice.seat: row for row, choice in enumerate(choices)}
-        return [(rows[seat], count) for seat, count in alternatives.items()]
+        sampled = [_Sampled(rows[one[0]], *one) for one in sampling if self._rank == 0]
+        self._restrict(sampled)
+        model.sample()
+        return sampled
+
+    def _restrict(self, sampled: list[_Sampled]) -> None:
+        """The host's only wait: a grammar needs the last token. The GPU has this step to run."""
+        for _, seat, _, sequence in sampled:
+            if guide := sequence.guide:
+                if seat in self._on_their_way:
+                    token, arrival = self._on_their_way.pop(seat)
+                    arrival.wait()
+                    guide.unread.append(int(token))
+                guide.start_mask()
+        size = self._model.decoder.vocab_size
+        self._model.sampler.restrict(
+            {seat: sequence.allowed(position, size) for _, seat, position, sequence in sampled}
+        )
 
     def _start_logprobs(self, rows: list[int], alternatives: int) -> Logprobs:
         model = self._model

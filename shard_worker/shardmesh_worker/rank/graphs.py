@@ -24,15 +24,15 @@ def leave_default_stream(device: torch.device) -> None:
 
 
 class Graphs:
-    """A process may have one set at a time: freeing a graph frees the cuBLAS workspace of all."""
+    """A process frees all its graphs together: freeing one frees the cuBLAS workspace of all."""
 
     def __init__(self, device: torch.device) -> None:
         self.sizes: list[int] = []
-        self._replays: dict[int, Callable[[], None]] = {}
+        self._replays: dict[int, Callable[[], object]] = {}
         # Graphs may share their memory, since they run in turn and keep no result in it.
         self._pool = torch.cuda.graph_pool_handle() if device.type == "cuda" else None
 
-    def capture(self, size: int, work: Callable[[], None]) -> None:
+    def capture(self, size: int, work: Callable[[], object]) -> None:
         """`work` has run before, and reads and writes only tensors that outlive the graph."""
         bisect.insort(self.sizes, size)
         if self._pool is None:  # a CPU has no graphs, but it pads to the same sizes

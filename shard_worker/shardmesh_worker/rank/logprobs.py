@@ -12,19 +12,21 @@ _LOWEST = -9999.0
 
 class Logprobs(NamedTuple):
     chosen: Tensor  # [rows]
+    ranks: Tensor  # of the chosen tokens, from 1
     top: Tensor  # [rows, alternatives], likeliest first
     top_token_ids: Tensor
 
     def report(self, tokens: list[tuple[SampledToken, int]]) -> None:
         """Fill in each row's token, with as many alternatives as it asks for."""
         rows = zip(tokens, *(column.tolist() for column in self), strict=True)
-        for (token, alternatives), chosen, top, top_token_ids in rows:
-            token.logprob = chosen
+        for (token, alternatives), chosen, rank, top, top_token_ids in rows:
+            token.logprob, token.rank = chosen, rank
             token.top_logprobs.extend(top[:alternatives])
             token.top_token_ids.extend(top_token_ids[:alternatives])
 
 
 def logprobs_of(logits: Tensor, token_ids: Tensor, alternatives: int) -> Logprobs:
     values = logits.log_softmax(1).nan_to_num_(nan=_LOWEST, neginf=_LOWEST)
-    chosen = values.gather(1, token_ids.long()[:, None])[:, 0]
-    return Logprobs(chosen, *values.topk(min(alternatives, values.shape[1])))
+    chosen = values.gather(1, token_ids.long()[:, None])
+    ranks = (values > chosen).count_nonzero(1) + 1
+    return Logprobs(chosen[:, 0], ranks, *values.topk(min(alternatives, values.shape[1])))

@@ -11,6 +11,8 @@ from shardmesh_protos.v1.tokens_pb2 import SampledToken
 from shardmesh_worker.backends.interface import HostBackend, PagedAttention, Rows, Span
 from shardmesh_worker.rank.collectives import Group
 from shardmesh_worker.rank.decoder import Decoder
+from shardmesh_worker.rank.grammars import Grammars
+from shardmesh_worker.rank.prompt_scores import PromptScores
 from shardmesh_worker.rank.sampler import sample
 from shardmesh_worker.rank.sequence import Sequence
 
@@ -26,6 +28,7 @@ class Runner(Generic[Rows]):
         backend: HostBackend[Rows],
         group: Group,
     ) -> None:
+        self.grammars = Grammars()
         self._decoder: Decoder[Rows] = decoder
         self._attention: PagedAttention[Rows] = attention
         self._backend: HostBackend[Rows] = backend
@@ -36,27 +39,38 @@ class Runner(Generic[Rows]):
         for sequence_id in step.released_ids:
             self._sequences.pop(sequence_id).span.end()
         for admission in step.admissions:
-            self._sequences[admission.sequence_id] = Sequence(admission, self._group.rank)
+            sequence = Sequence(admission, self._group.rank, self.grammars)
+            self._sequences[admission.sequence_id] = sequence
 
         token_ids = array("q")
         spans, last_rows, sampling = [], [], []
+        scores, scored_rows = PromptScores(), list[int]()
         for chunk in step.chunks:
             sequence = self._sequences[chunk.sequence_id]
             sequence.blocks.extend(chunk.new_blocks)
             end = chunk.start + chunk.count
+            scored_rows += range(len(token_ids), len(token_ids) + scores.add(chunk, sequence))
             token_ids += sequence.tokens[chunk.start : end]
             spans.append(Span(chunk.start, chunk.count, sequence.blocks))
             if end == len(sequence.tokens):
                 last_rows.append(len(token_ids) - 1)
                 sampling.append(sequence)
+                if sequence.guide:
+                    sequence.guide.start_mask()
 
         result = StepResult(epoch=step.epoch, number=step.number)
         if spans:
             self._attention.begin_step(spans)
-            states = self._decoder.forward(np.asarray(token_ids), self._attention, last_rows)
+            wanted = scored_rows + last_rows
+            states = self._decoder.forward(np.asarray(token_ids), self._attention, wanted)
+            scores.compute(
+                lambda rows: self._decoder.logits(states[rows]), _LOGIT_ROWS, self._group.rank
+            )
+            scores.report(result)
+            last_states = states[len(scored_rows) :]
             for first in range(0, len(sampling), _LOGIT_ROWS):
                 rows = slice(first, first + _LOGIT_ROWS)
-                result.tokens.extend(self._extend(sampling[rows], states[rows]))
+                result.tokens.extend(self._extend(sampling[rows], last_states[rows]))
         return result
 
     def _extend(self, sequences: list[Sequence], states: Rows) -> list[SampledToken]:

@@ -4,13 +4,17 @@ import hashlib
 import struct
 from array import array
 
+import torch
+
 from shardmesh_common.tracing import start_span
 from shardmesh_protos.v1.membership_pb2 import Admission
-from shardmesh_worker.backends.interface import Draw, Penalties
+from shardmesh_worker.backends.interface import Bias, Draw, Mask, Penalties
+from shardmesh_worker.rank.grammars import Grammars, Guide
+from shardmesh_worker.rank.masks import all_but, narrowed
 
 
 class Sequence:
-    def __init__(self, admission: Admission, rank: int) -> None:
+    def __init__(self, admission: Admission, rank: int, grammars: Grammars) -> None:
         sampling = admission.sampling
         self.tokens = array("q", admission.token_ids)
         self.prompt_length = admission.prompt_length
@@ -19,12 +23,42 @@ class Sequence:
         )
         # How many to report beside each token. None: no log-probabilities at all.
         self.alternatives = sampling.logprobs if sampling.HasField("logprobs") else None
+        self.prompt_alternatives = sampling.prompt_logprobs
         self.blocks = array("i")
         self.span = start_span("compute", admission.trace_context, {"shardmesh.rank": rank})
+        self.bias: Bias | None = None
+        self.guide: Guide | None = None
+        if rank == 0 and sampling.logit_bias:
+            token_ids, values = zip(*sampling.logit_bias.items(), strict=True)
+            self.bias = Bias(torch.tensor(token_ids), torch.tensor(values))
+        if rank == 0 and admission.grammar_id:
+            self.guide = grammars.guide(admission.grammar_id, self.tokens[self.prompt_length :])
+        self._scores_prompt = sampling.HasField("prompt_logprobs")
         self._shaping = sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p
         self._noise_source = sampling.seed, sampling.choice
+        self._first_padding = sampling.first_padding
+        self._stop_tokens = tuple(sampling.stop_token_ids)
+        self._shortest = self.prompt_length + sampling.min_tokens
 
     def draw(self, position: int) -> Draw:
         source = struct.pack("<qII", *self._noise_source, position)
         key = int.from_bytes(hashlib.blake2b(source, digest_size=8).digest())
         return Draw(*self._shaping, key)
+
+    def allowed(self, position: int, vocab_size: int) -> Mask | None:
+        """None allows all. Waits for the mask that the guide has started."""
+        banned = self._stop_tokens if position < self._shortest else ()
+        mask = all_but(vocab_size, self._first_padding, banned)
+        if not self.guide or (bits := self.guide.mask()) is None:
+            return mask
+        # A grammar that has nothing more to say wins over min_tokens.
+        for others in (mask, all_but(vocab_size, self._first_padding, ())):
+            if (both := narrowed(bits, vocab_size, others)) is not None:
+                return both
+        self.guide.fault = "no token of this model fits it here"
+        return mask
+
+    def scored(self, start: int, length: int) -> "array[int]":
+        """The tokens of the prompt to score by the first rows of a chunk: each row's next one."""
+        end = min(start + length + 1, self.prompt_length) if self._scores_prompt else 0
+        return self.tokens[start + 1 : end]

@@ -2,11 +2,12 @@
 
 import queue
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from shardmesh_protos.v1.membership_pb2 import StepResult
+from shardmesh_protos.v1.membership_pb2 import Step, StepResult
 from shardmesh_worker.progress import Activity, Progress
+from shardmesh_worker.rank.grammars import Grammars
 from shardmesh_worker.rank.link import SchedulerLink
 from shardmesh_worker.rank.runner import Runner
 
@@ -18,20 +19,29 @@ def serve_steps(
     runner: "Runner[Any] | DeviceRunner", link: SchedulerLink, progress: Progress
 ) -> None:
     progress.advance(Activity.IDLE)
+    steps = _steps(link, runner.grammars)
     if isinstance(runner, Runner):
-        while message := link.receive():
+        for step in steps:
             progress.advance(Activity.COMPUTING)
-            link.send(result=runner.run(message.step))
+            link.send(result=runner.run(step))
             progress.advance(Activity.IDLE)
         return
 
     # A GPU that waits for a peer looks like one that is stuck, so it gets the longer deadline.
     reporter = _Reporter(link, progress, has_peers=runner.has_peers)
-    while message := link.receive():
+    for step in steps:
         reporter.expect()
-        reporter.add(runner.launch(message.step))
+        reporter.add(runner.launch(step))
     if reporter.failure:
         raise reporter.failure
+
+
+def _steps(link: SchedulerLink, grammars: Grammars) -> Iterator[Step]:
+    while message := link.receive():
+        if message.HasField("grammar"):
+            grammars.compile(message.grammar, lambda id: link.send(compiled_grammar_id=id))
+        else:
+            yield message.step
 
 
 class _Reporter:

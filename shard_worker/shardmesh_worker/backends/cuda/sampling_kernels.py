@@ -4,13 +4,14 @@ Each token that the filters keep runs a race of exponentially distributed length
 to its probability. The lengths are the same hash of the row's key as on the other back ends.
 
 `history` has a row for each seat: twice the times that a token was generated, plus one if it is in
-the prompt. A row of `settings` has the numbers of `Choice.settings`.
+the prompt. So do `biases`, which count only where the settings say so, and `allowed`, with a bit
+for each token. A row of `settings` has the numbers of `Choice.settings`.
 """
 
 import triton
 import triton.language as tl
 
-_SETTINGS = tl.constexpr(7)
+_SETTINGS = tl.constexpr(8)
 # Logits are held within this, and NaN is taken as its negative, so that every search ends.
 _LIMIT = tl.constexpr(1e30)
 
@@ -19,30 +20,40 @@ _LIMIT = tl.constexpr(1e30)
 def _open_row(
     logits: tl.tensor,
     history: tl.tensor,
+    biases: tl.tensor,
+    allowed: tl.tensor,
     seats: tl.tensor,
     settings: tl.tensor,
     VOCABULARY: tl.constexpr,
 ) -> tl.tuple:
     row = tl.program_id(0).to(tl.int64)
     penalties = settings + row * _SETTINGS + 4
+    seat = tl.load(seats + row).to(tl.int64)
     return (
         logits + row * VOCABULARY,
-        history + tl.load(seats + row).to(tl.int64) * VOCABULARY,
+        history + seat * VOCABULARY,
+        biases + seat * VOCABULARY,
+        allowed + seat * ((VOCABULARY + 7) // 8),
         tl.load(penalties),
         tl.load(penalties + 1),
         tl.load(penalties + 2),
+        tl.load(penalties + 3),
     )
 
 
 @triton.jit
 def _penalized(row: tl.tuple, tokens: tl.tensor, VOCABULARY: tl.constexpr) -> tl.tensor:
-    logits, history, repetition, presence, frequency = row
+    logits, history, biases, allowed, repetition, presence, frequency, is_biased = row
     x = tl.load(logits + tokens, tokens < VOCABULARY, other=0.0)
+    if is_biased != 0:
+        x += tl.load(biases + tokens, tokens < VOCABULARY, other=0.0)
     if (repetition != 1) | (presence != 0) | (frequency != 0):
         seen = tl.load(history + tokens, tokens < VOCABULARY, other=0)
         x = tl.where(seen > 0, tl.where(x > 0, x / repetition, x * repetition), x)
         x -= tl.where(seen > 1, (seen >> 1) * frequency + presence, 0.0)
-    return tl.where(x > -_LIMIT, tl.minimum(x, _LIMIT), -_LIMIT)
+    bits = tl.load(allowed + (tokens >> 3), tokens < VOCABULARY, other=0).to(tl.int32)
+    is_allowed = (bits >> (tokens & 7) & 1) != 0
+    return tl.where(is_allowed & (x > -_LIMIT), tl.minimum(x, _LIMIT), -_LIMIT)
 
 
 @triton.jit
@@ -98,6 +109,8 @@ def _last_needed(
 def find_floors(
     logits: tl.tensor,
     history: tl.tensor,
+    biases: tl.tensor,
+    allowed: tl.tensor,
     seats: tl.tensor,
     settings: tl.tensor,
     floors: tl.tensor,
@@ -111,7 +124,7 @@ def find_floors(
     has_top_k = (top_k > 0) & (top_k < VOCABULARY)
     floor = tl.full((), -_LIMIT, tl.float32)
     if (temperature > 0) & (has_top_k | (top_p < 1) | (min_p > 0)):
-        row = _open_row(logits, history, seats, settings, VOCABULARY)
+        row = _open_row(logits, history, biases, allowed, seats, settings, VOCABULARY)
         coldness = 1 / tl.maximum(temperature, 1 / _LIMIT)
         _, _, highest = _cut(row, 2 * _LIMIT, 0.0, 0.0, VOCABULARY, BLOCK)
         total, floor, _ = _cut(row, floor, highest, coldness, VOCABULARY, BLOCK)
@@ -149,6 +162,8 @@ def _race_length(key: tl.tensor, tokens: tl.tensor) -> tl.tensor:
 def run_heats(
     logits: tl.tensor,
     history: tl.tensor,
+    biases: tl.tensor,
+    allowed: tl.tensor,
     seats: tl.tensor,
     settings: tl.tensor,
     keys: tl.tensor,
@@ -161,7 +176,8 @@ def run_heats(
     """The best token in one block of a row, and its score."""
     index, heat = tl.program_id(0), tl.program_id(1)
     tokens = heat * BLOCK + tl.arange(0, BLOCK)
-    x = _penalized(_open_row(logits, history, seats, settings, VOCABULARY), tokens, VOCABULARY)
+    row = _open_row(logits, history, biases, allowed, seats, settings, VOCABULARY)
+    x = _penalized(row, tokens, VOCABULARY)
     score = tl.where((tokens < VOCABULARY) & (x >= tl.load(floors + index)), x, float("-inf"))
     temperature = tl.load(settings + index * _SETTINGS)
     if temperature > 0:  # the logarithm of speed over length, times the temperature

@@ -1,0 +1,120 @@
+"""Has recipes built and tried in child processes, and remembers the outcomes."""
+
+import asyncio
+import contextlib
+import functools
+import json
+import subprocess
+import threading
+from collections.abc import Callable
+from typing import NamedTuple
+
+from shardmesh_common import lifeline
+from shardmesh_common.tasks import in_background
+from shardmesh_protos.v1.tokens_pb2 import GrammarVocabulary
+from shardmesh_router.errors import Invalid, Overloaded
+from shardmesh_router.grammar.recipes import Recipe
+from shardmesh_router.grammar.trial import TRIAL_SECONDS
+
+_MAX_LETTERS = 2**19
+_PROCESSES = 4
+_MAX_WAITING = 512
+_REMEMBERED = 128
+_PATIENCE_SECONDS = 60
+
+
+class _Outcome(NamedTuple):
+    grammar: str = ""
+    error: str = ""
+
+
+class GrammarBuilder:
+    def __init__(self, vocabulary: Callable[[], GrammarVocabulary]) -> None:
+        self.vocabulary = functools.cache(vocabulary)
+        self._outcomes: dict[Recipe, _Outcome] = {}  # least recently used first
+        self._trials: dict[Recipe, asyncio.Task[_Outcome]] = {}
+        self._idle: list[_Trier] = []
+        self._processes = asyncio.Semaphore(_PROCESSES)
+
+    async def build(self, recipe: Recipe, field: str) -> str:
+        if sum(map(len, recipe)) > _MAX_LETTERS:
+            raise Invalid(f"Its grammar is over the limit of {_MAX_LETTERS} characters.", field)
+        outcome = self._outcomes.pop(recipe, None) or await self._await_trial(recipe)
+        self._outcomes[recipe] = outcome
+        if len(self._outcomes) > _REMEMBERED:
+            del self._outcomes[next(iter(self._outcomes))]
+        if outcome.error:
+            raise Invalid(f"It cannot be enforced. {outcome.error[:300].rstrip('.')}.", field)
+        return outcome.grammar
+
+    async def _await_trial(self, recipe: Recipe) -> _Outcome:
+        if recipe not in self._trials:
+            if len(self._trials) >= _MAX_WAITING:
+                raise Overloaded(f"{_MAX_WAITING} grammars are being compiled. Try again later.")
+            self._trials[recipe] = asyncio.create_task(self._try(recipe))
+            self._trials[recipe].add_done_callback(lambda _: self._trials.pop(recipe))
+        try:
+            async with asyncio.timeout(_PATIENCE_SECONDS):
+                return await asyncio.shield(self._trials[recipe])
+        except TimeoutError:
+            late = f"The grammar was not compiled within {_PATIENCE_SECONDS} s. Try again later."
+            raise Overloaded(late) from None
+
+    async def _try(self, recipe: Recipe) -> _Outcome:
+        async with self._processes:
+            trier = self._idle.pop() if self._idle else _Trier(self.vocabulary)
+            outcome = await in_background(lambda: trier.attempt(recipe))
+            self._idle.append(trier)
+            return outcome
+
+
+class _Trier:
+    """One child at a time. It ends when its input closes, so also when this process dies."""
+
+    def __init__(self, vocabulary: Callable[[], GrammarVocabulary]) -> None:
+        self._vocabulary = vocabulary
+        self._child: subprocess.Popen[bytes] | None = None
+
+    def attempt(self, recipe: Recipe) -> _Outcome:
+        if (not self._child or self._child.poll() is not None) and (error := self._start()):
+            return _Outcome(error=error)
+        limits = f"over {TRIAL_SECONDS} s to compile, or too much memory"
+        return self._ask(recipe) or _Outcome(error=f"It takes {limits}. Simplify it.")
+
+    def _start(self) -> str:
+        vocabulary = self._vocabulary()
+        if not vocabulary.tokenizer_json or not vocabulary.eos_token_ids:
+            return "Grammars need a model with a tokenizer.json and an end-of-text token."
+        self._child = subprocess.Popen(
+            lifeline.child_command("shardmesh_router.grammar.trial"),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,  # it may quote the client
+            start_new_session=True,
+        )
+        fields = {"tokenizer_json": vocabulary.tokenizer_json, "size": vocabulary.size}
+        ready = self._ask(fields | {"eos_token_ids": list(vocabulary.eos_token_ids)})
+        if ready and ready.error:
+            self._stop()
+        return ready.error if ready else "The router cannot run llguidance."
+
+    def _ask(self, question: object) -> _Outcome | None:
+        child, line = self._child, b""
+        assert child and child.stdin and child.stdout
+        deadline = threading.Timer(_PATIENCE_SECONDS, child.kill)
+        deadline.daemon = True
+        deadline.start()
+        with contextlib.suppress(BrokenPipeError):
+            child.stdin.write(json.dumps(question).encode() + b"\n")
+            child.stdin.flush()
+            line = child.stdout.readline()
+        deadline.cancel()
+        if not line.endswith(b"\n"):
+            self._stop()
+            return None
+        return _Outcome(**json.loads(line))
+
+    def _stop(self) -> None:
+        assert self._child
+        with contextlib.suppress(BrokenPipeError), self._child as child:
+            child.kill()

@@ -1,0 +1,165 @@
+"""A request that is checked against the model, and turned into what the scheduler takes."""
+
+import asyncio
+from collections.abc import Mapping
+
+from shardmesh_protos.v1.dispatch_pb2 import Submission
+from shardmesh_protos.v1.tokens_pb2 import Sampling
+from shardmesh_router.answer import Answer, EncodedPrompt
+from shardmesh_router.errors import Invalid
+from shardmesh_router.grammar.recipes import recipe_for
+from shardmesh_router.model import Model
+from shardmesh_router.request import DEFAULT_MAX_TOKENS, MAX_ANSWERS, Chat, Prompt, Request
+
+# Dividing logits by less than this would overflow, and gives greedy choices anyway.
+_LOWEST_TEMPERATURE = 1e-5
+# Each answer takes a copy of its prompt, bias and grammar.
+_MAX_COPIED = 2**24
+_MAX_PROMPT_LOGPROBS = 2**20
+
+
+class Job:
+    def __init__(self, model: Model, request: Request, context: int) -> None:
+        params = request.params
+        defaults = {k: v for k, v in model.defaults.items() if k not in params.model_fields_set}
+        if params.echo and params.prompt_logprobs is None:
+            defaults["prompt_logprobs"] = params.logprobs
+        self.grammar_field = request.form_field if params.structured_outputs else "tools"
+        self._params = params.model_copy(update=defaults)
+        self._model = model
+        self._request = request
+        self._context = context
+        self._prompts: list[EncodedPrompt] = []
+        self._grammar = ""
+
+    async def prepare(self) -> None:
+        """Do all that can refuse the request."""
+        self._check_params()
+        prompts, model, params = self._request.prompts, self._model, self._params
+        if len(prompts) == 1 and isinstance(prompts[0], list) and not params.echo:
+            self._encode_all()  # quicker than handing it to a thread
+        else:
+            await asyncio.to_thread(self._encode_all)
+        recipe = recipe_for(params.structured_outputs, self._prompts[0].markup, model.vocabulary)
+        if not recipe:
+            return
+        if params.ignore_eos:
+            raise Invalid("A grammar needs the end of text. Leave it out.", "ignore_eos")
+        self._grammar = await model.grammars.build(recipe, self.grammar_field)
+        self._check_size(sum(len(prompt.token_ids) for prompt in self._prompts))
+
+    def answers(self) -> list[Answer]:
+        n, vocabulary = self._params.n, self._model.vocabulary
+        return [
+            Answer(index, self._prompts[index // n], self._params, vocabulary)
+            for index in range(n * len(self._prompts))
+        ]
+
+    def submissions(self, trace_context: Mapping[str, str]) -> list[Submission]:
+        """One for each answer. A prompt in a list gets the answers that it would get alone."""
+        params, sampling, submissions = self._params, self._sampling(), []
+        for prompt in self._prompts:
+            seed = self._model.seeds.getrandbits(63) if params.seed is None else params.seed
+            first = Submission(
+                token_ids=prompt.token_ids,
+                max_tokens=max(1, self._max_tokens(len(prompt.token_ids))),
+                priority=params.priority,
+                sampling=sampling,
+                trace_context=trace_context,
+                cache_salt=params.cache_salt,
+                grammar=self._grammar,
+            )
+            first.sampling.seed = seed
+            submissions.append(first)
+            for choice in range(1, params.n):
+                submissions.append(Submission())
+                submissions[-1].CopyFrom(first)
+                submissions[-1].sampling.choice = choice
+        return submissions
+
+    def _check_params(self) -> None:
+        params, request = self._params, self._request
+        if params.n * len(request.prompts) > MAX_ANSWERS:
+            limit = f"The prompts times n may be at most {MAX_ANSWERS}. Send several requests."
+            raise Invalid(limit, request.prompt_field)
+        if params.max_tokens == 0 and not params.echo and params.prompt_logprobs is None:
+            raise Invalid("It may be 0 only with echo or prompt_logprobs.", "max_tokens")
+        if params.echo and isinstance(request.prompts[0], Chat):
+            raise Invalid("It is not supported for chats. Leave it out.", "echo")
+        self._model.check_ids(params.stop_token_ids, "stop_token_ids")
+        self._model.check_ids(params.logit_bias, "logit_bias")
+
+    def _encode_all(self) -> None:
+        tokens = 0
+        for prompt in self._request.prompts:
+            self._prompts.append(self._encode(prompt))
+            tokens += len(self._prompts[-1].token_ids)
+            self._check_size(tokens)
+
+    def _encode(self, given: Prompt) -> EncodedPrompt:
+        model, params, field = self._model, self._params, self._request.prompt_field
+        if isinstance(given, list):
+            prompt = EncodedPrompt(given)
+        else:
+            ids, markup = model.encode(given, field, self._context, params.add_special_tokens)
+            prompt = EncodedPrompt(ids, markup=markup)
+        if not given or not prompt.token_ids:
+            raise Invalid("It is empty. Give at least one token.", field)
+        if params.min_tokens > (most := self._max_tokens(len(prompt.token_ids))):
+            raise Invalid(f"The answer may have only {most} tokens.", "min_tokens")
+        model.check_ids(prompt.token_ids, field)
+        if not params.echo:
+            return prompt
+        return prompt._replace(
+            echo=given if isinstance(given, str) else model.decode(prompt.token_ids)
+        )
+
+    def _check_size(self, prompt_tokens: int) -> None:
+        params, cure = self._params, "Send several requests."
+        each = len(self._grammar) + len(params.logit_bias)
+        if params.n * (prompt_tokens + each * len(self._prompts)) > _MAX_COPIED:
+            limit = f"All answers' prompts, biases and grammars may add up to {_MAX_COPIED}."
+            raise Invalid(f"{limit} {cure}", "n")
+        per_token = 0 if params.prompt_logprobs is None else params.prompt_logprobs + 1
+        if params.n * prompt_tokens * per_token > _MAX_PROMPT_LOGPROBS:
+            limit = f"A request may get {_MAX_PROMPT_LOGPROBS} of them, alternatives included."
+            raise Invalid(f"{limit} {cure}", "prompt_logprobs")
+
+    def _max_tokens(self, prompt_tokens: int) -> int:
+        request, asked, room = self._request, self._params.max_tokens, self._context - prompt_tokens
+        if room < (0 if asked == 0 else 1):
+            raise Invalid(
+                f"{prompt_tokens} tokens leave no room for an answer in the context of "
+                f"{self._context}. Shorten the input.",
+                request.prompt_field,
+            )
+        if asked is None:
+            usual = max(DEFAULT_MAX_TOKENS, self._params.min_tokens)
+            return room if isinstance(request.prompts[0], Chat) else min(room, usual)
+        if asked > room:
+            raise Invalid(
+                f"A prompt of {prompt_tokens} tokens leaves room for {room} more in the context "
+                f"of {self._context}. Ask for fewer, or shorten the prompt.",
+                request.max_tokens_field,
+            )
+        return asked
+
+    def _sampling(self) -> Sampling:
+        params, model = self._params, self._model
+        ends = model.grammar_eos_token_ids if self._grammar else model.eos_token_ids
+        has_padding = model.vocabulary.size < model.card.vocab_size
+        return Sampling(
+            temperature=params.temperature if params.temperature >= _LOWEST_TEMPERATURE else 0,
+            top_k=params.top_k if 0 < params.top_k < model.card.vocab_size else 0,
+            top_p=params.top_p,
+            min_p=params.min_p,
+            presence_penalty=params.presence_penalty,
+            frequency_penalty=params.frequency_penalty,
+            repetition_penalty=params.repetition_penalty,
+            logprobs=params.logprobs,
+            prompt_logprobs=params.prompt_logprobs,
+            logit_bias=params.logit_bias,
+            stop_token_ids=sorted({*([] if params.ignore_eos else ends), *params.stop_token_ids}),
+            min_tokens=params.min_tokens,
+            first_padding=model.vocabulary.size if has_padding else 0,
+        )

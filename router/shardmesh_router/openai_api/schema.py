@@ -1,0 +1,67 @@
+"""The OpenAPI description. Routes read their own bodies, so FastAPI cannot work it out."""
+
+import functools
+from typing import Any
+
+import fastapi
+from pydantic import BaseModel
+from pydantic.json_schema import models_json_schema
+
+from shardmesh_router.openai_api import bodies
+from shardmesh_router.request import Json
+
+_REFERENCE = "#/components/schemas/{model}"
+_BODIES = (
+    bodies.CompletionBody,
+    bodies.ChatBody,
+    bodies.TokenizeTextBody,
+    bodies.TokenizeChatBody,
+    bodies.DetokenizeBody,
+)
+_ERRORS = {
+    400: "Bad input. `param` names the field.",
+    401: "The API key is missing or wrong.",
+    404: "This server has another model.",
+    429: "The queue is full.",
+    503: "The mesh is not serving. `code` is that of its diagnosis, if it has one.",
+}
+
+
+class Error(BaseModel):
+    message: str
+    type: str
+    param: str | None
+    code: str | None
+
+
+class ErrorReply(BaseModel):
+    error: Error
+
+
+ERROR_RESPONSES: dict[int | str, dict[str, Any]] = {
+    status: {"model": ErrorReply, "description": text} for status, text in _ERRORS.items()
+}
+
+
+def taking(*schemas: type[BaseModel], streams: bool = False) -> Json:
+    """What to add to the description of a route with one of these bodies."""
+    options = [{"$ref": _REFERENCE.format(model=schema.__name__)} for schema in schemas]
+    schema = options[0] if len(options) == 1 else {"anyOf": options}
+    events: Json = {"responses": {"200": {"content": {"text/event-stream": {}}}}} if streams else {}
+    content = {"application/json": {"schema": schema}}
+    return {"requestBody": {"required": True, "content": content}, **events}
+
+
+def add_bodies(app: fastapi.FastAPI) -> None:
+    describe = app.openapi
+
+    @functools.cache
+    def with_bodies() -> Json:
+        _, found = models_json_schema(
+            [(body, "validation") for body in _BODIES], ref_template=_REFERENCE
+        )
+        description = describe()
+        description["components"]["schemas"] |= found["$defs"]
+        return description
+
+    app.openapi = with_bodies  # type: ignore[method-assign]

@@ -1,0 +1,75 @@
+"""What both clients need to reach a router: channel settings, and each call's metadata."""
+
+import json
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+import grpc
+
+from shardmesh._errors import ShardmeshError
+from shardmesh_common.addresses import GRPC_PORT, LOOPBACK
+from shardmesh_common.channels import CHANNEL_OPTIONS
+from shardmesh_common.credentials import API_KEY_VARIABLE, is_api_key
+
+DEFAULT_ADDRESS = f"{LOOPBACK}:{GRPC_PORT}"
+SERVICE = "shardmesh.v1.Inference"
+Tls = bool | str | os.PathLike[str]
+_MOST_RETRIES = 4  # gRPC's own limit
+
+
+class Target:
+    def __init__(self, address: str, api_key: str | None, tls: Tls, max_retries: int) -> None:
+        if not 0 <= max_retries <= _MOST_RETRIES:
+            raise ValueError(f"max_retries must be from 0 to {_MOST_RETRIES}.")
+        key = (os.environ.get(API_KEY_VARIABLE, "") if api_key is None else api_key).strip()
+        if key and not is_api_key(key):
+            raise ValueError("api_key must be printable ASCII.")
+        self.address = address
+        self._key = {"authorization": f"Bearer {key}"} if key else {}
+        self._options = [*CHANNEL_OPTIONS, *_retry_options(max_retries)]
+        self._credentials = _credentials(tls) if tls else None
+
+    def channel(self, library: Any) -> Any:
+        """`library` is grpc or grpc.aio."""
+        if self._credentials:
+            return library.secure_channel(self.address, self._credentials, self._options)
+        return library.insecure_channel(self.address, self._options)
+
+    def call(self, timeout: float | None) -> dict[str, Any]:
+        """The keyword arguments of a call that is made now."""
+        metadata = dict(self._key)
+        if "opentelemetry.trace" in sys.modules:  # otherwise the caller has no span
+            from opentelemetry import propagate
+
+            propagate.inject(metadata)
+        return {"timeout": timeout, "metadata": tuple((k.lower(), v) for k, v in metadata.items())}
+
+
+def _retry_options(retries: int) -> list[tuple[str, Any]]:
+    """gRPC keeps to the call's deadline, and never retries a call that has begun to answer."""
+    if not retries:
+        return []
+    policy = {
+        "maxAttempts": retries + 1,
+        "initialBackoff": "0.25s",
+        "maxBackoff": "4s",
+        "backoffMultiplier": 3,
+        "retryableStatusCodes": ["UNAVAILABLE", "RESOURCE_EXHAUSTED"],
+    }
+    config = {"methodConfig": [{"name": [{"service": SERVICE}], "retryPolicy": policy}]}
+    return [
+        ("grpc.service_config", json.dumps(config)),
+        ("grpc.per_rpc_retry_buffer_size", 8 * 2**20),
+    ]
+
+
+def _credentials(tls: Tls) -> grpc.ChannelCredentials:
+    try:
+        roots = None if isinstance(tls, bool) else Path(tls).expanduser().read_bytes()
+    except OSError as error:
+        raise ShardmeshError(f"Cannot read the certificates in {tls}: {error.strerror}.") from None
+    if roots is not None and b"-----BEGIN" not in roots:
+        raise ShardmeshError(f"{tls} has no certificate in PEM.")
+    return grpc.ssl_channel_credentials(roots)

@@ -1,0 +1,190 @@
+"""Offline inference: a model in child processes of the caller."""
+
+import contextlib
+import dataclasses
+import os
+import queue
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Self, Unpack
+
+import grpc
+
+from shardmesh import _replies, _requests
+from shardmesh._channel import Target
+from shardmesh._errors import InvalidRequestError, ShardmeshError, translated_errors
+from shardmesh._mesh import PrivateMesh
+from shardmesh._outputs import RequestOutput, by_token_id, completion_output
+from shardmesh._params import ChatOptions, Messages, Prompt, SamplingParams
+from shardmesh._types import Completion
+from shardmesh_protos.v1.inference_pb2 import GenerateRequest
+from shardmesh_protos.v1.inference_pb2_grpc import InferenceStub
+
+AnyPrompt = Prompt | Mapping[str, Any]
+Settings = SamplingParams | Sequence[SamplingParams] | None
+Bar = bool | Callable[..., Any]
+# Enough to keep any batch full, and well within a group's queue.
+_ANSWERS_IN_FLIGHT = 1024
+
+
+class LLM:
+    """Runs a model on this host until `close`, or until the object or the process is gone.
+
+    Each keyword argument is a flag of `shardmesh serve`, such as tensor_parallel_size=2. The model
+    runs in processes of its own, so it does not matter what the caller has done with torch.
+    """
+
+    def __init__(self, model: str | os.PathLike[str], **flags: object) -> None:
+        arguments = [
+            f"--{name}={str(value).removeprefix('torch.')}"
+            for name, value in flags.items()
+            if value is not None
+        ]
+        self._tokenizer = flags.get("tokenizer"), os.fspath(model), flags.get("revision")
+        mesh = PrivateMesh([f"--model={os.fspath(model)}", *arguments])
+        self._target = Target(str(mesh.grpc), mesh.api_key, tls=False, max_retries=2)
+        channel: grpc.Channel = self._target.channel(grpc)
+        self._stub = InferenceStub(channel)
+        self._stop = weakref.finalize(self, _stop, os.getpid(), channel, mesh)
+
+    def generate(
+        self,
+        prompts: AnyPrompt | Iterable[AnyPrompt],
+        sampling_params: Settings = None,
+        *,
+        use_tqdm: Bar = True,
+    ) -> list[RequestOutput]:
+        """Continue one prompt or many, and return their results in order.
+
+        A prompt is a text, a list of token ids, {"prompt": ...} or {"prompt_token_ids": ...}.
+        """
+        many: list[Any] = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
+        given = list(map(_unwrapped, [many] if many and isinstance(many[0], int) else many))
+        settings = _for_each(sampling_params, len(given))
+        requests = (
+            _requests.generate_request(*one, {}) for one in zip(given, settings, strict=True)
+        )
+        return [
+            _output(reply, prompt if isinstance(prompt, str) else None, params)
+            for reply, prompt, params in zip(
+                self._run(requests, len(given), use_tqdm), given, settings, strict=True
+            )
+        ]
+
+    def chat(
+        self,
+        messages: Messages | Sequence[Messages],
+        sampling_params: Settings = None,
+        use_tqdm: Bar = True,
+        **options: Unpack[ChatOptions],
+    ) -> list[RequestOutput]:
+        """Answer one conversation or many, and return their results in order."""
+        chats = [messages] if messages and isinstance(messages[0], Mapping) else list(messages)
+        settings = _for_each(sampling_params, len(chats))
+        requests = (
+            _requests.generate_request(*one, options, chat=True)
+            for one in zip(chats, settings, strict=True)
+        )
+        return [
+            _output(reply, self._text(reply.choices[0].prompt_token_ids), params)
+            for reply, params in zip(
+                self._run(requests, len(chats), use_tqdm), settings, strict=True
+            )
+        ]
+
+    def get_tokenizer(self) -> Any:
+        """The model's tokenizer, as transformers loads it."""
+        from transformers import AutoTokenizer
+
+        other, model, revision = self._tokenizer
+        return AutoTokenizer.from_pretrained(other or model, revision=None if other else revision)
+
+    def close(self) -> None:
+        """Stop the model's processes, and return once their memory is free."""
+        self._stop()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _text(self, token_ids: list[int]) -> str:
+        request = _requests.detokenize_request(token_ids)
+        with translated_errors(self._target.address):
+            return str(self._stub.Detokenize(request, **self._target.call(None)).text)
+
+    def _run(self, requests: Iterator[GenerateRequest], count: int, bar: Bar) -> list[Completion]:
+        """An error, or Ctrl-C, cancels all that still runs."""
+        from tqdm.auto import tqdm
+
+        if not self._stop.alive:
+            raise ShardmeshError("This LLM is closed. Make a new one.")
+        replies: dict[int, Completion] = {}
+        running: dict[Any, tuple[int, int]] = {}  # each call's place, and its number of answers
+        finished: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        answers = 0
+        options: Any = {"total": count, "desc": "Processed prompts", "disable": not bar}
+        with contextlib.closing((bar if callable(bar) else tqdm)(**options)) as progress:
+            try:
+                while len(replies) < count:
+                    if answers < _ANSWERS_IN_FLIGHT and (request := next(requests, None)):
+                        call = self._stub.Generate.future(request, **self._target.call(None))
+                        running[call] = len(replies) + len(running), request.params.n
+                        answers += request.params.n
+                        call.add_done_callback(finished.put)
+                        continue
+                    place, n = running.pop(call := finished.get())  # keepalives bound the wait
+                    answers -= n
+                    replies[place] = self._reply(call, place)
+                    progress.update()
+            finally:
+                for call in running:
+                    call.cancel()
+        return [replies[place] for place in range(count)]
+
+    def _reply(self, call: Any, place: int) -> Completion:
+        try:
+            with translated_errors(self._target.address):
+                return _replies.completion(call.result())
+        except InvalidRequestError as error:
+            error.add_note(f"The prompt's index is {place}.")
+            raise
+
+
+def _stop(owner: int, channel: grpc.Channel, mesh: PrivateMesh) -> None:
+    if os.getpid() == owner:  # a forked child has a copy of the object, but does not own the mesh
+        channel.close()
+        mesh.close()
+
+
+def _unwrapped(prompt: Any) -> Any:
+    if isinstance(prompt, Mapping) and prompt.keys() <= {"prompt", "prompt_token_ids"}:
+        prompt = prompt.get("prompt_token_ids", prompt.get("prompt"))
+    is_ids = isinstance(prompt, Iterable) and not any(isinstance(x, str | Iterable) for x in prompt)
+    if not isinstance(prompt, str) and not is_ids:
+        kinds = 'a text, token ids, {"prompt": ...} or {"prompt_token_ids": ...}'
+        raise InvalidRequestError(f"prompt: Each must be {kinds}.", "prompt")
+    return prompt
+
+
+def _for_each(settings: Settings, count: int) -> list[SamplingParams]:
+    if settings is None or isinstance(settings, SamplingParams):
+        return [dataclasses.replace(settings or SamplingParams(), return_token_ids=True)] * count
+    if len(settings) != count:
+        wrong = f"sampling_params: There are {len(settings)} for {count} prompts."
+        raise InvalidRequestError(wrong, "sampling_params")
+    return [dataclasses.replace(one, return_token_ids=True) for one in settings]
+
+
+def _output(reply: Completion, prompt: str | None, params: SamplingParams) -> RequestOutput:
+    first = reply.choices[0]
+    scores = [None, *map(by_token_id, first.prompt_logprobs)]
+    return RequestOutput(
+        request_id=reply.id,
+        prompt=prompt,
+        prompt_token_ids=first.prompt_token_ids,
+        prompt_logprobs=None if params.prompt_logprobs is None else scores,
+        outputs=list(map(completion_output, reply.choices)),
+        num_cached_tokens=reply.usage.cached_tokens,
+    )

@@ -1,0 +1,99 @@
+"""What callers give."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, TypedDict
+
+Messages = Sequence[Mapping[str, Any]]
+Prompt = str | Sequence[int]
+Prompts = Sequence[Prompt]
+
+
+@dataclass(kw_only=True)
+class StructuredOutputsParams:
+    """A form for the answer. Set exactly one."""
+
+    json: str | Mapping[str, Any] | type | None = None
+    """A JSON schema, its text, or a pydantic model."""
+    json_object: bool = False
+    """Any JSON object."""
+    regex: str | None = None
+    """A regular expression for the whole answer."""
+    choice: Sequence[str] | None = None
+    """One of these texts."""
+    grammar: str | None = None
+    """A grammar in Lark or GBNF."""
+
+
+@dataclass(kw_only=True)
+class SamplingParams:
+    """How to choose tokens and when to stop. None leaves a value to the server.
+
+    The model's generation config replaces the defaults of temperature, top_k, top_p, min_p and
+    repetition_penalty.
+    """
+
+    max_tokens: int | None = None
+    """The most tokens to generate. Default: 16, or for a chat whatever fits the context."""
+    temperature: float | None = None
+    """From 0, which always takes the likeliest token, to 2. Default: 1."""
+    top_k: int | None = None
+    """Keep only this many of the likeliest tokens. Default: all."""
+    top_p: float | None = None
+    """Keep the likeliest tokens that together have this probability. Default: 1."""
+    min_p: float | None = None
+    """Drop tokens less likely than this share of the likeliest one. Default: 0."""
+    presence_penalty: float | None = None
+    """Subtracted from the logit of each token already generated. Default: 0."""
+    frequency_penalty: float | None = None
+    """Subtracted from a token's logit once per time it was generated. Default: 0."""
+    repetition_penalty: float | None = None
+    """Above 1, discourages tokens of the prompt and the answer. Default: 1."""
+    seed: int | None = None
+    """Makes sampling repeatable."""
+    stop: str | Sequence[str] | None = None
+    """End the answer before the first of these to appear."""
+    ignore_eos: bool = False
+    """Go on past end-of-text tokens."""
+    logprobs: int | None = None
+    """Report each token's log-probability, and this many of the likeliest alternatives."""
+    skip_special_tokens: bool = True
+    """Leave special tokens out of the text."""
+    n: int = 1
+    """Answers for each prompt."""
+    min_tokens: int = 0
+    """Nothing but max_tokens ends the answer before it has this many tokens."""
+    stop_token_ids: Sequence[int] | None = None
+    """Further tokens that end the answer."""
+    include_stop_str_in_output: bool = False
+    """Keep the stop string, or the stop token's text, at the end of the answer."""
+    logit_bias: Mapping[int, float] | None = None
+    """Added to the logits of these token ids, each from -100 to 100."""
+    prompt_logprobs: int | None = None
+    """Like `logprobs`, for the prompt's tokens. `max_tokens` may then be 0."""
+    echo: bool = False
+    """Start the text with the prompt."""
+    structured_outputs: StructuredOutputsParams | None = None
+    """Hold the answer to a form."""
+    priority: int = 0
+    """Lower numbers start sooner and are preempted later."""
+    cache_salt: str | None = None
+    """Only requests with the same salt share cached prefixes."""
+    add_special_tokens: bool | None = None
+    """Let the tokenizer add tokens such as the beginning of text. Default: not to chats."""
+    return_token_ids: bool = False
+    """Report the prompt's token ids."""
+
+
+class ChatOptions(TypedDict, total=False):
+    """Keyword arguments of the methods that take a conversation."""
+
+    tools: Sequence[Mapping[str, Any]] | None
+    """In OpenAI's shape: {"type": "function", "function": {"name": ..., "parameters": ...}}."""
+    tool_choice: Literal["auto", "none", "required"] | Mapping[str, Any] | None
+    """Or {"type": "function", "function": {"name": ...}}, to enforce one call of that tool."""
+    parallel_tool_calls: bool | None
+    chat_template_kwargs: Mapping[str, Any] | None
+    """Further variables for the chat template, such as enable_thinking."""
+    continue_final_message: bool | None
+    add_generation_prompt: bool | None

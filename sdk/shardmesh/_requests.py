@@ -1,0 +1,145 @@
+"""From the SDK's types to protobuf messages. What does not fit is refused by its field's name."""
+
+import contextlib
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from shardmesh._errors import InvalidRequestError
+from shardmesh._params import ChatOptions, SamplingParams, StructuredOutputsParams
+from shardmesh_protos.v1 import inference_pb2 as pb
+
+# They come back with a message that another client has dumped, and say nothing to the model.
+_UNSAID = {"annotations", "parsed"}
+
+
+def generate_request(
+    prompt: Any, params: SamplingParams | None, options: ChatOptions, *, chat: bool = False
+) -> pb.GenerateRequest:
+    request = pb.GenerateRequest(**_input(prompt, options, chat=chat))
+    for name, value in vars(params or SamplingParams()).items():
+        if value is not None:
+            with _naming(name):
+                request.params.MergeFrom(pb.SamplingParams(**{name: _parameter(name, value)}))
+    return request
+
+
+def tokenize_request(prompt: Any, special: bool | None, options: ChatOptions) -> pb.TokenizeRequest:
+    given = _input(prompt, options, chat=not isinstance(prompt, str))
+    return pb.TokenizeRequest(**given, add_special_tokens=special)
+
+
+def detokenize_request(token_ids: Iterable[int]) -> pb.DetokenizeRequest:
+    with _naming("token_ids"):
+        return pb.DetokenizeRequest(token_ids=token_ids)
+
+
+@contextlib.contextmanager
+def _naming(field: str) -> Iterator[None]:
+    try:
+        yield
+    except KeyError as error:
+        raise InvalidRequestError(f"{field}: {error} is missing.", field) from None
+    except (AttributeError, TypeError, ValueError) as error:
+        raise InvalidRequestError(f"{field}: {error}", field) from None
+
+
+def _parameter(name: str, value: Any) -> Any:
+    if name == "stop" and isinstance(value, str):
+        return [value]
+    if name == "logit_bias":
+        return {int(token_id): bias for token_id, bias in value.items()}
+    return _form(value) if name == "structured_outputs" else value
+
+
+def _form(form: StructuredOutputsParams) -> pb.StructuredOutputs:
+    given = {name: one for name, one in vars(form).items() if one is not None and one is not False}
+    if len(given) != 1 or isinstance(form.choice, str):
+        raise ValueError(
+            "Set exactly one of json, json_object, regex, choice (a list) and grammar."
+        )
+    if "json" in given:
+        given["json"] = _as_json(given["json"])
+    if "choice" in given:
+        given["choice"] = pb.Texts(texts=given["choice"])
+    return pb.StructuredOutputs(**given)
+
+
+def _as_json(value: Any) -> str:
+    if isinstance(value, str):
+        return value
+    return json.dumps(value.model_json_schema() if isinstance(value, type) else dict(value))  # type: ignore[attr-defined]
+
+
+def _input(prompt: Any, options: ChatOptions, *, chat: bool) -> dict[str, Any]:
+    is_list = isinstance(prompt, Iterable) and not isinstance(prompt, str | Mapping)
+    items = list(prompt) if is_list else []
+    if chat or (items and isinstance(items[0], Mapping)):
+        if not is_list or not all(isinstance(item, Mapping) for item in items):
+            raise InvalidRequestError("messages: Give a list of messages.", "messages")
+        return {"chat": _chat(items, options)}
+    if options:
+        raise TypeError(f"{min(options)} needs a conversation, not a prompt.")
+    if items and isinstance(items[0], str | list | tuple):
+        with _naming("prompt"):
+            return {"prompts": pb.PromptList(prompts=list(map(_listed_prompt, items)))}
+    if is_list:
+        with _naming("token_ids"):
+            return {"token_ids": pb.TokenIds(ids=items)}
+    with _naming("prompt"):
+        if not isinstance(prompt, str):
+            raise TypeError("Give a text, a list of token ids, or a list of either.")
+        return {"prompt": pb.GenerateRequest(prompt=prompt).prompt}
+
+
+def _listed_prompt(one: Any) -> pb.Prompt:
+    if isinstance(one, str):
+        return pb.Prompt(text=one)
+    return pb.Prompt(token_ids=pb.TokenIds(ids=one))
+
+
+def _chat(messages: list[Any], options: ChatOptions) -> pb.Chat:
+    if unknown := options.keys() - ChatOptions.__optional_keys__:
+        raise TypeError(f"{min(unknown)} is not an option of a chat.")
+    with _naming("messages"):
+        chat = pb.Chat(messages=list(map(_message, messages)))
+    for name, value in options.items():
+        if value is not None:
+            with _naming(name):
+                chat.MergeFrom(pb.Chat(**_option(name, value)))
+    return chat
+
+
+def _option(name: str, value: Any) -> dict[str, Any]:
+    if name == "tools":
+        functions = [_said(tool["function"]) for tool in value]
+        for function in functions:
+            if "parameters" in function:
+                function["parameters"] = _as_json(function["parameters"])
+        return {name: functions}
+    if name == "tool_choice" and not isinstance(value, str):
+        return {"required_tool": value["function"]["name"]}
+    return {name: _as_json(value) if name == "chat_template_kwargs" else value}
+
+
+def _message(given: Mapping[str, Any]) -> pb.ChatMessage:
+    turn = _said(given)
+    if "reasoning_content" in turn:
+        turn["reasoning"] = turn.pop("reasoning_content")
+    if isinstance(parts := turn.get("content"), list):
+        if any(part["type"] != "text" for part in parts):
+            raise ValueError("Content must be text, or text parts.")
+        turn["content"] = "\n".join(part["text"] for part in parts)
+    turn["tool_calls"] = [
+        pb.ToolCall(
+            id=call.get("id"),
+            name=call["function"]["name"],
+            arguments=_as_json(call["function"].get("arguments") or ""),
+        )
+        for call in turn.get("tool_calls", ())
+    ]
+    return pb.ChatMessage(**turn)
+
+
+def _said(fields: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: one for key, one in fields.items() if one is not None and key not in _UNSAID}

@@ -1,0 +1,187 @@
+"""What the SDK does beyond carrying requests: retries, diagnoses, traces, and `LLM`."""
+
+import asyncio
+import contextlib
+import json
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import grpc
+import psutil
+import pytest
+from opentelemetry import trace
+
+from shardmesh import (
+    LLM,
+    AsyncClient,
+    Client,
+    InvalidRequestError,
+    OverloadedError,
+    SamplingParams,
+    ShardmeshError,
+    UnavailableError,
+)
+from shardmesh_protos.v1 import inference_pb2 as pb
+from shardmesh_protos.v1.inference_pb2_grpc import (
+    InferenceServicer,
+    add_InferenceServicer_to_server,
+)
+from tests.support.chats import QUESTION
+from tests.support.mesh import Mesh, greedy
+from tests.support.processes import Service, eventually, is_running, run
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+class Flaky(InferenceServicer):
+    def __init__(self, failures):
+        self.failures, self.calls = failures, []
+
+    def Generate(self, request, context):
+        self.calls.append(dict(context.invocation_metadata()))
+        if len(self.calls) <= self.failures:
+            context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, "full")
+        return pb.GenerateResponse(choices=[{"text": "done"}])
+
+    def GenerateStream(self, request, context):
+        self.calls.append({})
+        yield pb.GenerateStreamResponse(choice={"text": "half"})
+        context.abort(grpc.StatusCode.UNAVAILABLE, "gone")
+
+
+@contextlib.contextmanager
+def serving_fake(router):
+    server = grpc.server(ThreadPoolExecutor(2))
+    add_InferenceServicer_to_server(router, server)
+    port = server.add_insecure_port("127.0.0.1:0")
+    server.start()
+    yield f"127.0.0.1:{port}"
+    server.stop(None)
+
+
+def test_a_refused_call_is_tried_again_but_never_a_stream_that_has_begun():
+    with serving_fake(router := Flaky(3)) as address:
+        with Client(address, max_retries=0) as client, pytest.raises(OverloadedError):
+            client.generate("a")
+        with Client(address) as client:
+            assert (client.generate("a").text, len(router.calls)) == ("done", 4)
+            with pytest.raises(UnavailableError):
+                list(client.stream("a"))
+    assert len(router.calls) == 5
+
+
+def test_the_callers_span_is_the_parent():
+    async def ask(address):
+        async with AsyncClient(address) as client:
+            await client.generate("a")
+
+    span = trace.NonRecordingSpan(trace.SpanContext(0xAB, 0xCD, False, trace.TraceFlags(1)))
+    with serving_fake(router := Flaky(0)) as address, Client(address) as client:
+        client.generate("a")
+        with trace.use_span(span):
+            client.generate("a")
+            asyncio.run(ask(address))
+    parent = f"00-{0xAB:032x}-{0xCD:016x}-01"
+    assert [call.get("traceparent") for call in router.calls] == [None, parent, parent]
+
+
+def test_an_error_carries_the_diagnosis_after_real_retries(tied_model):
+    with Mesh() as mesh:
+        mesh.start("scheduler", tied_model, "-tp=2")
+        mesh.start("router").wait_for_log("Connected")
+        eventually(lambda: "rank-missing" in mesh.http("/health")[1], "the diagnosis")
+        assert json.loads(mesh.http("/health")[1])["error"]["code"] == "rank-missing"
+        with pytest.raises(UnavailableError) as refusal:
+            mesh.client.generate("a")
+    assert refusal.value.diagnosis.code == "rank-missing"
+    assert "shardmesh worker" in refusal.value.diagnosis.fix
+
+
+def test_llm_in_a_running_event_loop_gives_results_in_order_and_frees_all(mesh, tied_model, capsys):
+    async def in_a_notebook():
+        before = set(psutil.Process().children(recursive=True))
+        with LLM(tied_model, tensor_parallel_size=2, trust_remote_code=True, seed=0) as llm:
+            check(llm)
+            family = set(psutil.Process().children(recursive=True)) - before
+        assert len(family) >= 6 and not any(map(is_running, family))
+        with pytest.raises(ShardmeshError, match="closed"):
+            llm.generate("a")
+
+    def check(llm):
+        prompts = ["the fox", [5, 6], {"prompt_token_ids": [7]}, {"prompt": "a"}]
+        settings = [greedy(count, logprobs=2, prompt_logprobs=0) for count in (90, 1, 30, 2)]
+        outputs = llm.generate(prompts, settings)
+        assert "4/4" in capsys.readouterr().err
+        assert [one.prompt for one in outputs] == ["the fox", None, None, "a"]
+        for output, params in zip(outputs, settings, strict=True):
+            expected, (answer,) = (
+                mesh.client.generate(output.prompt_token_ids, params),
+                output.outputs,
+            )
+            assert (answer.text, answer.token_ids) == (expected.text, expected.token_ids)
+            assert answer.cumulative_logprob == sum(one.logprob for one in expected.logprobs)
+            assert (
+                answer.logprobs[0][answer.token_ids[0]].decoded_token == expected.logprobs[0].token
+            )
+            assert len(output.prompt_logprobs) == len(output.prompt_token_ids)
+
+        (chat,) = llm.chat(QUESTION, greedy(5, n=2), use_tqdm=False)
+        template = llm.get_tokenizer().apply_chat_template
+        assert chat.prompt == template(QUESTION, add_generation_prompt=True, tokenize=False)
+        assert [one.text for one in chat.outputs] == [
+            mesh.client.chat(QUESTION, greedy(5)).text
+        ] * 2
+
+        many = [[number % 300, number // 300] for number in range(5000)]  # more than a queue holds
+        outputs = llm.generate(many, SamplingParams(max_tokens=1), use_tqdm=False)
+        assert [one.prompt_token_ids for one in outputs] == many
+        with pytest.raises(InvalidRequestError, match="index is 1"):
+            llm.generate(["a", ""], greedy(100_000))
+        assert llm.generate([]) == []
+
+    asyncio.run(in_a_notebook())
+
+
+def test_llm_names_why_it_cannot_start(tied_model, tmp_path):
+    with pytest.raises(ShardmeshError, match=r"config\.json"):
+        LLM(tmp_path)
+    with pytest.raises(ShardmeshError, match="--colour"):
+        LLM(tied_model, colour="red")
+
+
+def test_a_script_without_a_main_guard_opens_llm_twice_and_leaves_nothing(tied_model, tmp_path):
+    (script := tmp_path / "script.py").write_text(
+        "import runpy, sys, torch, psutil\n"
+        "torch.ones(64, 64) @ torch.ones(64, 64)\n"
+        f"runpy.run_path({str(EXAMPLES / 'offline.py')!r}).pop('llm').close()\n"
+        "assert not psutil.Process().children()\n"
+        "from shardmesh import LLM\n"
+        "llm = LLM(sys.argv[1])\n"
+        "print('pids', *(one.pid for one in psutil.Process().children(recursive=True)))\n"
+    )
+    with Service(script, tied_model, command=(sys.executable,)) as service:
+        assert service.process.wait(120) == 0
+        assert service.log.count("Prompt: ") == 3 and "Traceback" not in service.log
+        pids = service.log.partition("pids ")[2].partition("\n")[0].split()
+    assert len(pids) >= 5 and not any(psutil.pid_exists(int(pid)) for pid in pids)
+
+
+@pytest.mark.parametrize(
+    ("name", "printed"),
+    [("structured_output", "Review("), ("tool_calls", "get_weather("), ("openai_client", "tokens")],
+)
+def test_the_examples_for_a_running_mesh(mesh, name, printed):
+    address = f"http://127.0.0.1:{mesh.http_port}/v1" if "openai" in name else mesh.grpc
+    result = run(EXAMPLES / f"{name}.py", address, command=(sys.executable,), env={"no_proxy": "*"})
+    assert result.returncode == 0, result.stderr
+    assert printed in result.stdout
+
+
+def test_tokenize_detokenize_and_version_over_http(mesh):
+    text = "naïve 🙂<|end|>"
+    found = json.loads(mesh.http("/tokenize", {"prompt": text, "return_token_strs": True})[1])
+    assert found["tokens"] == mesh.client.tokenize(text)
+    assert (found["count"], found["token_strs"][-1]) == (len(found["tokens"]), "<|end|>")
+    assert json.loads(mesh.http("/detokenize", {"tokens": found["tokens"]})[1]) == {"prompt": text}
+    assert json.loads(mesh.http("/version")[1]) == {"version": run("--version").stdout.strip()}
