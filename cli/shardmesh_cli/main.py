@@ -9,6 +9,7 @@ from collections.abc import Callable
 from cyclopts import App, Parameter
 
 from shardmesh import ShardmeshError
+from shardmesh_cli.batch.command import batch
 from shardmesh_cli.chat import chat
 from shardmesh_cli.doctor import doctor
 from shardmesh_cli.fallbacks import fill_from_environment_and_file
@@ -31,6 +32,7 @@ _COMMANDS: list[Callable[..., None]] = [
     doctor,
     plan,
     chat,
+    batch,
 ]
 
 

@@ -1,0 +1,1 @@
+"""`shardmesh batch`: answers a file of requests."""

@@ -1,0 +1,119 @@
+"""The command itself."""
+
+import contextlib
+import itertools
+import logging
+import os
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
+from rich.console import Console
+from rich.progress import Progress, TextColumn
+
+from shardmesh._mesh import PrivateMesh
+from shardmesh_cli import flags
+from shardmesh_cli.batch.records import read_records
+from shardmesh_cli.batch.results import Results, open_results
+from shardmesh_cli.batch.rows import Defaults, rows_of
+from shardmesh_cli.batch.sender import Router, Sender
+from shardmesh_cli.extras import require_extra
+from shardmesh_common.addresses import HTTP_PORT, LOOPBACK
+from shardmesh_common.errors import OperatorError, require_range
+from shardmesh_common.logs import ProgressLog
+from shardmesh_scheduler.settings import EngineSettings
+
+_log = logging.getLogger(__name__)
+
+
+def batch(
+    input_file: Annotated[Path, Parameter(alias="-i")],
+    *,
+    output_file: Annotated[Path, Parameter(alias="-o")],
+    base_url: str | None = None,
+    model: str | None = None,
+    chat: bool = False,
+    system: str | None = None,
+    temperature: float | None = None,
+    max_tokens: int | None = None,
+    concurrency: int = 256,
+    api_key: flags.ApiKey = None,
+    ssl_ca_certs: flags.Authorities = None,
+    engine: flags.Engine = EngineSettings(),
+    devices: flags.DeviceFlags = flags.DeviceFlags(),
+    config: flags.Config = None,
+) -> None:
+    """Answer a file of requests. After a stop or a kill, the same command goes on.
+
+    Parameters
+    ----------
+    input_file
+        OpenAI's batch JSONL, plain JSONL, CSV with a column named prompt, or a prompt a line.
+    output_file
+        Gets a line for each row, in order, in OpenAI's batch format.
+    base_url
+        A running router's HTTP address. Default: http://127.0.0.1:8000, unless --model is given.
+    model
+        Without --base-url: run this model for the batch, with the engine and worker flags.
+    chat
+        Send each prompt as a user's message, through the chat template.
+    system
+        A system prompt for rows without one. It implies --chat.
+    temperature
+        For rows without one.
+    max_tokens
+        For rows without one. Default: 16, or for a chat whatever fits the context.
+    concurrency
+        Rows in the mesh at once.
+    """
+    require_range("--concurrency", concurrency, 1, 4096)
+    flags.check_api_key(api_key)
+    given = {"temperature": temperature, "max_tokens": max_tokens}
+    defaults = Defaults(chat, system, {k: v for k, v in given.items() if v is not None})
+    with contextlib.ExitStack() as stack:
+        try:
+            raw = stack.enter_context(input_file.expanduser().open("rb"))
+        except OSError as error:
+            raise OperatorError(f"Cannot read {input_file}: {error.strerror}.") from None
+        size = os.fstat(raw.fileno()).st_size
+        rows = rows_of(read_records(input_file, raw), defaults)
+        results = stack.enter_context(open_results(output_file.expanduser()))
+        results.skip_done(rows)
+        if results.written:
+            _log.info("%s already has %d result(s).", output_file, results.written)
+        if first := next(rows, None):
+            if model and not base_url:
+                require_extra("server")
+                arguments = [*flags.as_arguments(engine), *flags.as_arguments(devices)]
+                mesh = PrivateMesh([f"--model={model}", *arguments])
+                stack.callback(mesh.close)
+                base_url, api_key = str(mesh.http), mesh.api_key
+            router = Router(base_url or f"{LOOPBACK}:{HTTP_PORT}", api_key, ssl_ca_certs)
+            show = stack.enter_context(_progress(results, _count_lines(input_file) if size else 0))
+            for row, reply in Sender(router, concurrency).replies(itertools.chain([first], rows)):
+                results.write(row, *reply)
+                show(row.line)
+    summary = f"{output_file} has {results.written} result(s), {results.failed} of them errors."
+    if results.failed == results.written:
+        raise OperatorError(f"No row was answered. {summary}")
+    _log.info("%s", summary)
+
+
+def _count_lines(file: Path) -> int:
+    with file.expanduser().open("rb") as raw:
+        return sum(block.count(b"\n") for block in iter(lambda: raw.read(2**20), b""))
+
+
+@contextlib.contextmanager
+def _progress(results: Results, lines: int) -> Iterator[Callable[[int], object]]:
+    """A bar on a terminal, and otherwise a line now and then."""
+    if not sys.stderr.isatty():
+        log = ProgressLog(_log, "The batch")
+        yield lambda line: lines and log.update(min(1, line / lines))
+        return
+    counts = TextColumn("{task.fields[results].written} rows, {task.fields[results].failed} errors")
+    with Progress(*Progress.get_default_columns(), counts, console=Console(stderr=True)) as bar:
+        task = bar.add_task("Answering", total=lines or None, results=results)
+        yield lambda line: bar.update(task, completed=line)
