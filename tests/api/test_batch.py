@@ -45,7 +45,7 @@ def test_a_file_as_people_save_it_gives_the_same_requests(tmp_path, name, text, 
 
 @pytest.mark.parametrize(("name", "head"), [("in.txt", ""), ("in.csv", "prompt\n")])
 def test_prompts_alone_are_numbered(tmp_path, name, head):
-    rows = rows_in(tmp_path, name, head + "\n\n".join(PROMPTS))
+    rows = rows_in(tmp_path, name, head + "\n\n".join(PROMPTS) + ("" if head else " \t"))
     assert [(row.custom_id, row.body["prompt"]) for row in rows] == [
         *zip("12", PROMPTS, strict=True)
     ]
@@ -85,6 +85,13 @@ def test_a_bad_row_spoils_no_other(tmp_path, name, bad, cause):
     first, second, third = rows_in(tmp_path, name, head + b"\n".join([good, bad, good]))
     assert (first.body, third.body, second.line) == ({"prompt": "a"}, {"prompt": "a"}, 3)
     assert cause in second.fault
+
+
+def test_a_count_is_read_unless_it_could_mean_two_things(tmp_path):
+    counts = [12, 12.0, " 12", "12.0", "1.000", "1,000"]
+    text = "".join(json.dumps({"prompt": "a", "max_tokens": count}) + "\n" for count in counts)
+    found = [row.body["max_tokens"] for row in rows_in(tmp_path, "in.jsonl", text)]
+    assert (found[:4], [type(one) is int for one in found]) == ([12] * 4, [True] * 4 + [False] * 2)
 
 
 def test_the_ids_in_stored_results_still_match_their_rows(tmp_path):

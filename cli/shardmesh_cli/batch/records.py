@@ -30,7 +30,6 @@ class Record(NamedTuple):
     line: int
     fields: dict[str, Any]
     fault: str = ""
-    is_from_table: bool = False  # then every value is text
 
 
 Line = tuple[int, str]
@@ -78,12 +77,12 @@ def _faulty(number: int, text: str) -> Record | None:
     if len(text) > _MAX_LINE:
         return Record(number, {}, f"It is over the limit of {_MAX_LINE >> 20} MiB.")
     if _NOT_UTF8.search(text):
-        return Record(number, {}, "It is not UTF-8 text. Save the file as UTF-8.")
+        return Record(number, {}, "It has a NUL, or is not UTF-8. Save the file as UTF-8.")
     return None
 
 
 def _text_record(number: int, text: str) -> Record:
-    return Record(number, {"prompt": text.removesuffix("\n")})
+    return Record(number, {"prompt": text.rstrip()})
 
 
 def _json_record(number: int, text: str) -> Record:
@@ -145,4 +144,4 @@ def _rows(
         elif fields := {
             name: cell for name, cell in zip(names, cells, strict=False) if cell.strip()
         }:
-            yield _faulty(number, "".join(cells)) or Record(number, fields, is_from_table=True)
+            yield _faulty(number, "".join(cells)) or Record(number, fields)

@@ -19,7 +19,7 @@ _PASSED_ON = {
     *ChatOptions.__optional_keys__,
     *("prompt", "messages", "max_completion_tokens", "top_logprobs", "response_format"),
 }
-_TEXT_COLUMNS = {"prompt", "stop", "cache_salt"}
+_TEXT_FIELDS = {"prompt", "stop", "cache_salt"}
 _MOST_NOTICES = 20
 
 Json = dict[str, Any]
@@ -57,7 +57,7 @@ def rows_of(records: Iterable[Record], defaults: Defaults) -> Iterator[Row]:
                 path, body = _openai_request(fields)
             else:
                 _notice_unused(fields, noticed)
-                path, body = _plain_request(fields, defaults, record.is_from_table)
+                path, body = _plain_request(fields, defaults)
             yield Row(id, custom_id, record.line, path, defaults.params | body)
         except ValueError as error:
             yield Row(id, custom_id, record.line, fault=str(error))
@@ -72,10 +72,9 @@ def _openai_request(fields: Json) -> tuple[str, Json]:
     return path, {key: one for key, one in body.items() if key not in ("stream", "stream_options")}
 
 
-def _plain_request(fields: Json, defaults: Defaults, is_from_table: bool) -> tuple[str, Json]:
+def _plain_request(fields: Json, defaults: Defaults) -> tuple[str, Json]:
     body = {name: value for name, value in fields.items() if name in _PASSED_ON}
-    if is_from_table:
-        body |= {name: _cell(name, body[name]) for name in body.keys() - _TEXT_COLUMNS}
+    body |= {name: _typed(name, body[name]) for name in body.keys() - _TEXT_FIELDS}
     if ("prompt" in body) == ("messages" in body):
         raise ValueError("It must have either a prompt or messages.")
     system = fields.get("system", defaults.system)
@@ -87,9 +86,11 @@ def _plain_request(fields: Json, defaults: Defaults, is_from_table: bool) -> tup
     return _CHAT if "messages" in body else _COMPLETIONS, body
 
 
-def _cell(name: str, text: str) -> object:
-    """A number as a spreadsheet writes it, or else JSON."""
-    plain = text.strip()
+def _typed(name: str, value: object) -> object:
+    """A number as a spreadsheet or a data frame writes it, or else JSON."""
+    if not isinstance(value, str | float):
+        return value
+    plain = str(value).strip()
     # Only a fraction may have a comma: in a count, 1,000 and 1.000 could each mean two things.
     is_fraction = name in ("temperature", "top_p", "min_p") or name.endswith("_penalty")
     try:
