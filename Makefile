@@ -21,7 +21,7 @@ test: .venv/dev
 
 # The GPU path without a GPU: compiled for real cards, and run under Triton's interpreter.
 test-triton: .venv/dev
-	$(BIN)/pytest tests/gpu/test_compile.py
+	$(BIN)/pytest -n2 tests/gpu/test_compile.py
 	$(BIN)/python -m benchmarks.gpu --device cpu
 
 # Builds and installs the package into new environments, which takes minutes.

@@ -17,6 +17,7 @@ def chat(
     system: str | None = None,
     temperature: float | None = None,
     max_tokens: int | None = None,
+    served_model_name: str = "",
     api_key: flags.ApiKey = None,
     tls: bool = False,
     ssl_ca_certs: flags.Authorities = None,
@@ -34,6 +35,8 @@ def chat(
         From 0, which always takes the likeliest token, to 2. Default: the model's, or 1.
     max_tokens
         The most tokens of each answer.
+    served_model_name
+        Which model to ask, if the router has several.
     tls
         The router takes TLS. --ssl-ca-certs implies it.
     """
@@ -42,7 +45,9 @@ def chat(
     interactive = sys.stdin.isatty()
     flags.check_api_key(api_key)
     address = str(Address.parse(router, "--router"))
-    with Client(address, api_key=api_key, tls=ssl_ca_certs or tls) as client:
+    with Client(
+        address, model=served_model_name, api_key=api_key, tls=ssl_ca_certs or tls
+    ) as client:
         model = client.model_info(timeout=10)
         if interactive:
             with contextlib.suppress(ImportError):

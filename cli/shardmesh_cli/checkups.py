@@ -12,8 +12,8 @@ import grpc
 from shardmesh_cli.checkup_report import print_report
 from shardmesh_cli.torchrun import Launch
 from shardmesh_common.addresses import LOOPBACK, Address
-from shardmesh_common.channels import CHANNEL_OPTIONS
 from shardmesh_common.errors import DiagnosedError
+from shardmesh_common.mesh_tls import scheduler_channel
 from shardmesh_common.tasks import forever, in_background, race
 from shardmesh_protos.v1.inference_pb2 import Diagnosis
 from shardmesh_protos.v1.membership_pb2 import Checkup
@@ -100,7 +100,7 @@ class Visit:
     async def _attend(self, address: Address, devices: list[str], seconds: int) -> Checkup:
         settings = WorkerSettings(address, self.token, devices, self.interface, is_doctor=True)
         target = await in_background(address.target)
-        async with grpc.aio.insecure_channel(target, CHANNEL_OPTIONS) as channel:
+        async with scheduler_channel(grpc.aio, target) as channel:
             try:
                 async with asyncio.timeout(seconds):
                     await channel.channel_ready()

@@ -10,6 +10,7 @@ from shardmesh_cli.torchrun import Launch
 from shardmesh_common.addresses import Address
 from shardmesh_common.credentials import read_token
 from shardmesh_common.errors import OperatorError, require_range
+from shardmesh_common.mesh_tls import use_mesh_tls
 from shardmesh_common.tasks import until_signalled
 
 
@@ -24,6 +25,7 @@ def doctor(
     interface: str | None = None,
     as_json: flags.Json = False,
     mesh_token_file: flags.TokenFile = None,
+    mesh_tls: flags.MeshTls = None,
     config: flags.Config = None,
 ) -> None:
     """Check this host, or several, as bring-up would. Needs no model, and runs under torchrun too.
@@ -58,6 +60,7 @@ def doctor(
         check_interface(interface)
     # Its report says all that the services would log on the way.
     logging.getLogger("shardmesh_worker").setLevel(logging.ERROR)
+    use_mesh_tls(mesh_tls)
     visit = Visit(read_token(mesh_token_file), device, ranks, interface, wait, as_json)
     if join:
         work = visit.join(Address.parse(join, "--join"))

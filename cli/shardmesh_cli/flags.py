@@ -21,6 +21,9 @@ Json = Annotated[bool, Parameter(name="--json", negative=(), help="Print one lin
 TokenFile = Annotated[
     Path | None, Parameter(help="Holds the mesh's secret. Default: SHARDMESH_MESH_TOKEN.")
 ]
+MeshTls = Annotated[
+    Path | None, Parameter(help="A folder with ca.crt, tls.crt and tls.key, for TLS in the mesh.")
+]
 ApiKey = Annotated[str | None, Parameter(help="The router's key. Default: SHARDMESH_API_KEY.")]
 Authorities = Annotated[
     Path | None, Parameter(help="A PEM file of the certificates to trust for the router's TLS.")
@@ -38,18 +41,30 @@ class RouterFlags:
     grpc_port: int = GRPC_PORT
     """The port of the gRPC API, which the SDK uses."""
     api_key: str | None = None
-    """Clients must send it as a bearer token. SHARDMESH_API_KEY keeps it off the command line."""
+    """Clients must send one of these, with commas between. Prefer SHARDMESH_API_KEY."""
     allowed_origins: str = ""
     """Web pages that may call the API, such as https://a.example,https://b.example or *."""
     ssl_certfile: Path | None = None
     """A certificate in PEM. Both ports then take only TLS."""
     ssl_keyfile: Path | None = None
     """Its private key, unless that is in the same file."""
+    ssl_client_ca: Path | None = None
+    """Clients must show a certificate from this authority."""
+    recovery_timeout: float = 120
+    """Seconds that an interrupted request may wait for a group."""
+    drain_timeout: float = 20
+    """Seconds that open requests get to finish after SIGTERM."""
 
     def check(self) -> None:
-        check_api_key(self.api_key)
-        if self.ssl_keyfile and not self.ssl_certfile:
-            raise OperatorError("--ssl-keyfile needs --ssl-certfile.")
+        for key in self.api_keys():
+            check_api_key(key)
+        if (self.ssl_keyfile or self.ssl_client_ca) and not self.ssl_certfile:
+            raise OperatorError("--ssl-keyfile and --ssl-client-ca need --ssl-certfile.")
+        if not all(0 <= one <= 86_400 for one in (self.recovery_timeout, self.drain_timeout)):
+            raise OperatorError("--recovery-timeout and --drain-timeout must be from 0 to 86400.")
+
+    def api_keys(self) -> list[str]:
+        return [] if self.api_key is None else [key.strip() for key in self.api_key.split(",")]
 
     def origins(self) -> list[str]:
         """vLLM takes them as a JSON list, so that works too."""

@@ -9,8 +9,10 @@ from types import FrameType
 from shardmesh._mesh import Services
 from shardmesh_cli import flags
 from shardmesh_cli.extras import require_extra
+from shardmesh_common import lifeline
 from shardmesh_common.addresses import LOOPBACK, SCHEDULER_PORT, Address, listen
 from shardmesh_common.credentials import API_KEY_VARIABLE, TOKEN_VARIABLE, read_token
+from shardmesh_common.mesh_tls import MESH_TLS_VARIABLE
 from shardmesh_scheduler.settings import EngineSettings
 
 _log = logging.getLogger(__name__)
@@ -25,6 +27,7 @@ def serve(
     ports: flags.RouterFlags = flags.RouterFlags(),
     devices: flags.DeviceFlags = flags.DeviceFlags(),
     mesh_token_file: flags.TokenFile = None,
+    mesh_tls: flags.MeshTls = None,
     config: flags.Config = None,
 ) -> None:
     """Serve a model on this host: a router, a scheduler and a worker.
@@ -44,7 +47,8 @@ def serve(
     with listen(http, "--port"), listen(grpc, "--grpc-port"), listen(scheduler, "--scheduler-port"):
         pass
 
-    join, ranks = f"--scheduler={scheduler}", f"--ranks={engine.tensor_parallel_size}"
+    join = f"--scheduler={scheduler}"
+    ranks = f"--ranks={engine.tensor_parallel_size * engine.data_parallel_size}"
     services = {
         "scheduler": [f"--model={model}", f"--listen={scheduler}", *flags.as_arguments(engine)],
         "worker": [join, ranks, *flags.as_arguments(devices)],
@@ -53,18 +57,28 @@ def serve(
     variables = {
         TOKEN_VARIABLE: read_token(mesh_token_file) or secrets.token_urlsafe(32),
         API_KEY_VARIABLE: ports.api_key or "",
+        MESH_TLS_VARIABLE: str(mesh_tls or ""),
     }
     for number in _STOP_SIGNALS:
         signal.signal(number, _stop)
-    with contextlib.suppress(KeyboardInterrupt), Services(services, variables) as mesh:
-        mesh.wait_until_ready(http.dialable(), tls=bool(ports.ssl_certfile))
+    with contextlib.suppress(_Stopped), Services(services, variables) as mesh:
+        mesh.wait_until_ready()
         url = f"{'https' if ports.ssl_certfile else 'http'}://{http}/v1"
-        _log.info("Ready: the OpenAI API is at %s, and gRPC at %s", url, grpc)
-        mesh.watch()
+        try:
+            _log.info("Ready: the OpenAI API is at %s, and gRPC at %s", url, grpc)
+            lifeline.announce_ready()
+            mesh.keep_running()
+        except _Stopped as stopped:
+            if stopped.args == (signal.SIGTERM,) and not lifeline.is_cut():
+                mesh.drain("router", ports.drain_timeout)
 
 
-def _stop(_number: int, _frame: FrameType | None) -> None:
+class _Stopped(BaseException):
+    """By the signal that is its argument."""
+
+
+def _stop(received: int, _frame: FrameType | None) -> None:
     # A second signal ends this process at once, and its children follow.
     for number in _STOP_SIGNALS:
         signal.signal(number, signal.SIG_DFL)
-    raise KeyboardInterrupt
+    raise _Stopped(received)

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import os
 import sys
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +12,12 @@ from shardmesh_cli import flags
 from shardmesh_cli.extras import require_extra
 from shardmesh_common.addresses import Address
 from shardmesh_common.credentials import read_token
+from shardmesh_common.mesh_tls import use_mesh_tls
 from shardmesh_common.tasks import until_signalled
 from shardmesh_scheduler.settings import EngineSettings
 
 _log = logging.getLogger(__name__)
+_Work = Coroutine[Any, Any, None]
 
 
 def scheduler(
@@ -24,6 +26,7 @@ def scheduler(
     listen: str = flags.DEFAULT_SCHEDULER,
     engine: flags.Engine = EngineSettings(),
     mesh_token_file: flags.TokenFile = None,
+    mesh_tls: flags.MeshTls = None,
     config: flags.Config = None,
 ) -> None:
     """Run a scheduler, which workers and routers join.
@@ -34,6 +37,7 @@ def scheduler(
         Where they reach it, as HOST:PORT. Off loopback, it needs a mesh token.
     """
     require_extra("scheduler")
+    use_mesh_tls(mesh_tls)
     from shardmesh_scheduler.service import run_scheduler
 
     engine.check()
@@ -49,6 +53,7 @@ def worker(
     interface: str | None = None,
     devices: flags.DeviceFlags = flags.DeviceFlags(),
     mesh_token_file: flags.TokenFile = None,
+    mesh_tls: flags.MeshTls = None,
     config: flags.Config = None,
 ) -> None:
     """Run this host's ranks for a scheduler.
@@ -63,6 +68,7 @@ def worker(
         The network interface between ranks. Default: the fastest that works.
     """
     require_extra("worker")
+    use_mesh_tls(mesh_tls)
     from shardmesh_worker.agent import Reinstalled, WorkerSettings, run_agent
     from shardmesh_worker.devices import choose_devices
     from shardmesh_worker.network import check_interface
@@ -88,23 +94,42 @@ def worker(
 
 def router(
     *,
-    scheduler: flags.Scheduler = flags.DEFAULT_SCHEDULER,
+    scheduler: list[str] | None = None,
     ports: flags.RouterFlags = flags.RouterFlags(),
     mesh_token_file: flags.TokenFile = None,
+    mesh_tls: flags.MeshTls = None,
     config: flags.Config = None,
 ) -> None:
-    """Run a router, which serves clients over gRPC and the OpenAI API."""
+    """Run a router, which serves clients over gRPC and the OpenAI API.
+
+    Parameters
+    ----------
+    scheduler
+        Each cell's scheduler as HOST:PORT, repeated or with commas between. A name with several
+        addresses stands for a cell at each. Default: 127.0.0.1:50052.
+    """
     require_extra("router")
+    use_mesh_tls(mesh_tls)
     from shardmesh_router.access import Access
+    from shardmesh_router.cells import Cells
+    from shardmesh_router.engine import Engine
     from shardmesh_router.service import run_router
 
     ports.check()
-    access = Access(ports.api_key, ports.origins(), ports.ssl_certfile, ports.ssl_keyfile)
-    address = Address.parse(scheduler, "--scheduler")
-    _run("router", run_router(address, read_token(mesh_token_file), *ports.addresses(), access))
+    addresses = [
+        Address.parse(one, "--scheduler")
+        for cells in scheduler or [flags.DEFAULT_SCHEDULER]
+        for one in cells.split(",")
+    ]
+    engine = Engine(Cells(addresses, read_token(mesh_token_file)), ports.recovery_timeout)
+    tls = ports.ssl_certfile, ports.ssl_keyfile, ports.ssl_client_ca
+    service = run_router(
+        engine, *ports.addresses(), Access(ports.api_keys(), ports.origins(), *tls)
+    )
+    _run("router", service, lambda: engine.intake.drain(ports.drain_timeout))
 
 
-def _run(name: str, service: Coroutine[Any, Any, None]) -> None:
+def _run(name: str, service: _Work, drain: Callable[[], _Work] | None = None) -> None:
     import uvloop
 
     from shardmesh_common.tracing import exporting_traces
@@ -112,4 +137,4 @@ def _run(name: str, service: Coroutine[Any, Any, None]) -> None:
     # uvloop starts children with a full fork, which is not safe beside gRPC's threads.
     run = asyncio.run if name == "worker" else uvloop.run
     with exporting_traces(name):
-        run(until_signalled(service))
+        run(until_signalled(service, drain))

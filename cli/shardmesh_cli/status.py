@@ -13,10 +13,10 @@ from rich.live import Live
 
 from shardmesh_cli import flags, output
 from shardmesh_common.addresses import Address
-from shardmesh_common.channels import CHANNEL_OPTIONS
 from shardmesh_common.credentials import find_local_token, read_token, token_metadata
 from shardmesh_common.dialling import raise_if_misdirected, unreachable
 from shardmesh_common.errors import OperatorError
+from shardmesh_common.mesh_tls import scheduler_channel, use_mesh_tls
 from shardmesh_protos.v1.status_pb2 import GetStatusRequest
 from shardmesh_protos.v1.status_pb2_grpc import StatusStub
 
@@ -30,6 +30,7 @@ def status(
     as_json: flags.Json = False,
     watch: Annotated[bool, Parameter(negative=())] = False,
     mesh_token_file: flags.TokenFile = None,
+    mesh_tls: flags.MeshTls = None,
     config: flags.Config = None,
 ) -> None:
     """Show the mesh's workers, groups and ranks, and what is wrong.
@@ -41,6 +42,7 @@ def status(
     """
     address = Address.parse(scheduler, "--scheduler")
     token = read_token(mesh_token_file)
+    use_mesh_tls(mesh_tls)
     with Live(auto_refresh=False) if watch and not as_json else contextlib.nullcontext() as live:
         while True:
             report = _fetch(address, token or find_local_token(address))
@@ -56,7 +58,7 @@ def status(
 
 
 def _fetch(address: Address, token: str) -> dict[str, Any]:
-    with grpc.insecure_channel(address.target(), CHANNEL_OPTIONS) as channel:
+    with scheduler_channel(grpc, address.target()) as channel:
         try:
             response = StatusStub(channel).GetStatus(
                 GetStatusRequest(), timeout=_TIMEOUT_SECONDS, metadata=token_metadata(token)

@@ -24,7 +24,6 @@ _IGNORED_SWITCHES = {
 _IGNORED_OPTIONS = {"block-size", "distributed-executor-backend", "swap-space"}
 # Ignoring these would serve something else than was asked for.
 _ONLY_VALUES = {
-    "data-parallel-size": ("1",),
     "pipeline-parallel-size": ("1",),
     "quantization": (),
     "scheduling-policy": ("fcfs", "priority"),

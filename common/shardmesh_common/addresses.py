@@ -81,7 +81,7 @@ class Address(NamedTuple):
             return f"the connection is refused{hint}"
         except OSError as error:
             return str(error.strerror).lower()
-        return "the port is open, but gRPC gets no reply"
+        return "the port is open, but gRPC gets no reply, as when --mesh-tls differs"
 
 
 def _own_ipv4_addresses() -> list[str]:

@@ -19,8 +19,8 @@ _UNWIND_SECONDS = 1
 _SMALL_SEGMENT_BYTES = 1200  # with its headers, within the 1280 bytes that any IPv6 path carries
 
 # A frozen or unreachable peer is dropped after at most 15 seconds.
+_PING_SECONDS = 5
 _KEEPALIVE: list[tuple[str, Any]] = [
-    ("grpc.keepalive_time_ms", 5_000),
     ("grpc.keepalive_timeout_ms", 10_000),
     ("grpc.http2.ping_timeout_ms", 10_000),
     ("grpc.http2.max_pings_without_data", 0),
@@ -28,6 +28,7 @@ _KEEPALIVE: list[tuple[str, Any]] = [
 
 CHANNEL_OPTIONS: list[tuple[str, Any]] = [
     *_KEEPALIVE,
+    ("grpc.keepalive_time_ms", 1000 * _PING_SECONDS),
     ("grpc.enable_http_proxy", 0),
     ("grpc.max_receive_message_length", _MAX_MESSAGE_BYTES),
     # Services start in any order, and gRPC would otherwise back off for up to two minutes.
@@ -47,6 +48,8 @@ class Server:
         services: Sequence[str],
         interceptors: Sequence[grpc.aio.ServerInterceptor] = (),
         max_request_bytes: int = _MAX_MESSAGE_BYTES,
+        credentials: grpc.ServerCredentials | None = None,
+        ping_seconds: int = _PING_SECONDS,
     ) -> None:
         # Imported here because the SDK's install does without it.
         from grpc_reflection.v1alpha import reflection
@@ -55,6 +58,7 @@ class Server:
             interceptors=interceptors,
             options=[
                 *_KEEPALIVE,
+                ("grpc.keepalive_time_ms", 1000 * ping_seconds),
                 ("grpc.http2.min_ping_interval_without_data_ms", 1_000),
                 ("grpc.max_receive_message_length", max_request_bytes),
                 ("grpc.so_reuseport", 0),
@@ -64,6 +68,7 @@ class Server:
             ],
         )
         self._services = services
+        self._credentials = credentials
         self._health: Any = health.aio.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self.grpc)
         reflection.enable_server_reflection(
@@ -77,12 +82,11 @@ class Server:
         *,
         serving: bool,
         small_packets: bool = False,
-        credentials: grpc.ServerCredentials | None = None,
     ) -> int:
         """Return the port. With `small_packets`, calls also cross a hop that loses large ones."""
         listen(address, flag).close()  # gRPC's own error would not say why
-        if credentials:
-            port = self.grpc.add_secure_port(str(address), credentials)
+        if self._credentials:
+            port = self.grpc.add_secure_port(str(address), self._credentials)
         else:
             port = self.grpc.add_insecure_port(str(address))
         if small_packets and not address.is_loopback:

@@ -12,9 +12,9 @@ import grpc
 
 from shardmesh_common import lifeline
 from shardmesh_common.addresses import Address
-from shardmesh_common.channels import CHANNEL_OPTIONS
 from shardmesh_common.credentials import REFUSAL
 from shardmesh_common.errors import DiagnosedError, OperatorError
+from shardmesh_common.mesh_tls import scheduler_channel
 from shardmesh_common.tasks import in_background
 
 _log = logging.getLogger(__name__)
@@ -47,7 +47,7 @@ async def stay_connected(
     """Run `converse` each time that the scheduler can be reached."""
     while True:
         target = await in_background(address.target)
-        async with grpc.aio.insecure_channel(target, CHANNEL_OPTIONS) as channel:
+        async with scheduler_channel(grpc.aio, target) as channel:
             await _connected(channel, address)
             with until_lost(address):
                 await converse(channel)

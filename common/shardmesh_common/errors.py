@@ -5,6 +5,7 @@ from shardmesh_protos.v1.inference_pb2 import Diagnosis
 # Trailing gRPC metadata: the field of a refused request, and why the mesh is not serving.
 FIELD_METADATA_KEY = "shardmesh-field"
 DIAGNOSIS_METADATA_KEY = "shardmesh-diagnosis-bin"
+RETRY_METADATA_KEY = "grpc-retry-pushback-ms"  # which gRPC's own retries obey
 
 
 class OperatorError(Exception):

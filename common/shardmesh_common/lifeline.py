@@ -3,8 +3,10 @@
 The child's standard input is a pipe that only the parent holds open.
 """
 
+import contextlib
 import os
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -13,6 +15,8 @@ from collections.abc import Mapping
 _VARIABLE = "_SHARDMESH_LIFELINE"
 _GRACE_SECONDS = 5
 _following = threading.Event()
+_cut = threading.Event()
+_ready_pipes: list[int] = []
 
 
 def child_command(module: str, *arguments: str) -> list[str]:
@@ -20,14 +24,15 @@ def child_command(module: str, *arguments: str) -> list[str]:
     return [sys.executable, "-P", "-m", module, *arguments]
 
 
-def child_environment(base: Mapping[str, str]) -> dict[str, str]:
+def child_environment(base: Mapping[str, str], ready_pipe: int = -1) -> dict[str, str]:
     """The environment for a child that is started with a pipe as its standard input."""
-    return {**base, _VARIABLE: "1"}
+    return {**base, _VARIABLE: str(ready_pipe)}
 
 
 def follow_parent() -> None:
     """If this process is such a child, stop it when its parent is gone."""
-    if os.environ.pop(_VARIABLE, None):
+    if ready_pipe := os.environ.pop(_VARIABLE, None):
+        _ready_pipes.append(int(ready_pipe))
         _following.set()
         threading.Thread(target=_stop_when_orphaned, daemon=True).start()
 
@@ -36,8 +41,27 @@ def has_parent() -> bool:
     return _following.is_set()
 
 
+def announce_ready() -> None:
+    """Tell a parent that waits for it, once."""
+    if _ready_pipes:
+        with contextlib.suppress(OSError):  # it gave no pipe, or is gone
+            os.write(_ready_pipes.pop(), b"\n")
+
+
+def cut(child: subprocess.Popen[bytes]) -> None:
+    """Stop a child without delay. A byte is sent, since a fork of the parent may hold the pipe."""
+    assert child.stdin
+    with contextlib.suppress(BrokenPipeError, ValueError), child.stdin:
+        child.stdin.write(b"\n")
+
+
+def is_cut() -> bool:
+    return _cut.is_set()
+
+
 def _stop_when_orphaned() -> None:
     os.read(0, 1)
+    _cut.set()
     os.kill(os.getpid(), signal.SIGTERM)
     time.sleep(_GRACE_SECONDS)
     os.kill(os.getpid(), signal.SIGKILL)

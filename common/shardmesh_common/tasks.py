@@ -7,6 +7,8 @@ import threading
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, Generic, TypeVar
 
+from shardmesh_common import lifeline
+
 T = TypeVar("T")
 
 
@@ -58,12 +60,19 @@ def _in_thread(work: Callable[[], T]) -> concurrent.futures.Future[T]:
     return future
 
 
-async def until_signalled(service: Coroutine[Any, Any, None]) -> None:
-    """Run a service, and cancel it on Ctrl-C or SIGTERM."""
-    signalled = asyncio.Event()
+async def until_signalled(
+    service: Coroutine[Any, Any, None], drain: Callable[[], Coroutine[Any, Any, None]] | None = None
+) -> None:
+    """Run a service, and cancel it on Ctrl-C, or on SIGTERM once `drain` has returned."""
+    signals: asyncio.Queue[int] = asyncio.Queue()
     for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, signalled.set)
-    await race(service, signalled.wait())
+        asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
+
+    async def stopping() -> None:
+        if await signals.get() == signal.SIGTERM and drain and not lifeline.is_cut():
+            await race(drain(), signals.get())
+
+    await race(service, stopping())
 
 
 class Mailbox(Generic[T]):

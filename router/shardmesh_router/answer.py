@@ -32,16 +32,19 @@ class Answer:
         self._reader = MarkupReader(prompt.markup)
         self._marks = {vocabulary.added_ids.get(mark) for mark in prompt.markup.marks}
         self._tokens = 0
+        self._cached_tokens = 0
 
     def piece_for(self, update: RequestUpdate) -> Piece:
         piece = Piece(self._index) if self._tokens else self._opening(update.prompt_scores)
+        if not self._tokens:  # an answer that moves later finds its own tokens in a cache
+            self._cached_tokens = update.cached_tokens
         if self._params.max_tokens == 0:  # a step cannot end without a token, so one is dropped
             piece.finish_reason = "length"
         else:
             self._add_token(piece, update)
         if piece.finish_reason:
             shares_prompt = self._index % self._params.n > 0  # which then counts only once
-            read = (0, 0) if shares_prompt else (len(self._prompt.token_ids), update.cached_tokens)
+            read = (0, 0) if shares_prompt else (len(self._prompt.token_ids), self._cached_tokens)
             self.usage = Usage(read[0], self._tokens, read[1])
         return piece
 

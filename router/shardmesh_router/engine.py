@@ -1,78 +1,74 @@
 """Request in, pieces out: what both client protocols call."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator
 
-from opentelemetry.trace import StatusCode
+from opentelemetry.trace import Span, StatusCode
 
 from shardmesh_common.tracing import context_of, start_span
-from shardmesh_protos.v1.dispatch_pb2 import RequestUpdate
 from shardmesh_router.answer import Answer
-from shardmesh_router.errors import Invalid, Overloaded, RequestError, UnknownModel
+from shardmesh_router.cells import Cells
+from shardmesh_router.errors import Invalid, RequestError
+from shardmesh_router.intake import Intake
 from shardmesh_router.job import Job
 from shardmesh_router.model import Model
 from shardmesh_router.pieces import Piece, Usage, join_by_answer
-from shardmesh_router.request import Chat, Request
-from shardmesh_router.scheduler_link import SchedulerLink, Ticket
+from shardmesh_router.request import Caller, Chat, Request
+from shardmesh_router.text_work import in_thread
+from shardmesh_router.ticket import Ticket
+
+# New requests wait this far into an outage, so that a restart fails none. Later ones get its cause.
+_RESTART_SECONDS = 30
 
 
 class Engine:
-    def __init__(self, link: SchedulerLink) -> None:
-        self.link = link
+    def __init__(self, cells: Cells, recovery_seconds: float) -> None:
+        self.cells = cells
+        self.intake = Intake()
+        self._recovery_seconds = recovery_seconds
 
-    @property
-    def max_model_len(self) -> int:
-        return self.link.readiness.max_model_len
+    def require_ready(self) -> None:
+        self.intake.require_open()
+        if not self.cells.is_ready:
+            raise self.cells.unavailable()
 
-    def model(self, name: str = "") -> Model:
-        model = self.link.model
-        if model is None or not self.max_model_len:
-            raise self.link.unavailable()
-        if name and name != model.card.name:
-            raise UnknownModel(f"This server has only {model.card.name!r}.", "model")
-        return model
-
-    async def tokenize(self, name: str, prompt: str | Chat, special: bool | None) -> list[int]:
+    async def tokenize(
+        self, model: Model, prompt: str | Chat, special: bool | None, caller: Caller
+    ) -> list[int]:
         field = "prompt" if isinstance(prompt, str) else "messages"
-        encode = self.model(name).encode
-        return (await asyncio.to_thread(encode, prompt, field, self.max_model_len, special))[0]
+        context = self.cells.max_model_len(model)
+        with self.intake.admitting(1, caller):
+            return await in_thread(caller, lambda: model.encode(prompt, field, context, special)[0])
 
-    async def detokenize(self, name: str, token_ids: list[int], field: str) -> str:
-        model = self.model(name)
-        if len(token_ids) > 2 * self.max_model_len:
-            raise Invalid(f"They are over twice the context of {self.max_model_len}.", field)
-        model.check_ids(token_ids, field)
-        return await asyncio.to_thread(model.decode, token_ids)
+    async def detokenize(self, model: Model, ids: list[int], field: str, caller: Caller) -> str:
+        if len(ids) > 2 * (context := self.cells.max_model_len(model)):
+            raise Invalid(f"They are over twice the context of {context}.", field)
+        model.check_ids(ids, field)
+        with self.intake.admitting(1, caller):
+            return await in_thread(caller, lambda: model.decode(ids))
 
     async def stream(
-        self, request: Request, id: str, headers: Mapping[str, str]
+        self, request: Request, id: str, caller: Caller
     ) -> AsyncGenerator[Piece, None]:
         """A bad request fails before the first piece. Closing the generator frees the work."""
         operation = "chat" if isinstance(request.prompts[0], Chat) else "text_completion"
         attributes = {"gen_ai.operation.name": operation, "gen_ai.response.id": id}
-        span = start_span(operation, headers, attributes)
+        span = start_span(operation, caller.headers, attributes)
         try:
-            model = self.model(request.model)
+            model = self.cells.model(request.model)
             span.update_name(f"{operation} {model.card.name}")
             span.set_attribute("gen_ai.request.model", model.card.name)
-            job = Job(model, request, self.max_model_len)
-            await job.prepare()
-            if self.model(request.model) is not model:  # the scheduler has changed meanwhile
-                raise self.link.unavailable("The model has just been replaced. Try again.")
-            answers = job.answers()
-            with self.link.submitted(job.submissions(context_of(span))) as ticket:
-                while True:
-                    pieces = await self._next_pieces(answers, ticket, job.grammar_field)
-                    if not ticket.open_answers:
-                        break
-                    for piece in pieces:
-                        yield piece
-            usages = [answer.usage for answer in answers if answer.usage]
-            usage = pieces[-1].usage = Usage(*map(sum, zip(*usages, strict=True)))
-            span.set_attribute("gen_ai.usage.input_tokens", usage.prompt_tokens)
-            span.set_attribute("gen_ai.usage.output_tokens", usage.completion_tokens)
-            for piece in pieces:
-                yield piece
+            job = Job(model, request, self.cells.max_model_len(model), caller)
+            with self.intake.admitting(job.answer_count, caller):
+                await job.prepare()
+                answers = job.answers()
+                with self.intake.holding(self._ticket(model, job, span)) as ticket:
+                    while ticket.open_answers:
+                        pieces = await _next_pieces(answers, ticket, job.grammar_field)
+                        if not ticket.open_answers:
+                            pieces[-1].usage = _usage(answers, span)
+                        for piece in pieces:
+                            yield piece
         except RequestError as error:
             span.set_status(StatusCode.ERROR)  # no message: a template's may quote the prompt
             span.set_attribute("error.type", error.grpc_status.name)
@@ -80,25 +76,31 @@ class Engine:
         finally:
             span.end()
 
-    async def _next_pieces(self, answers: list[Answer], ticket: Ticket, field: str) -> list[Piece]:
-        """All tokens that have arrived, so that a slow reader gets fewer and larger pieces."""
-        pieces = []
-        for index, update in await ticket.inbox.take_all():
-            if index not in ticket.open_answers:
-                continue
-            self._require_token(update, field)
-            if update.prompt_scores:  # there can be a million
-                pieces.append(await asyncio.to_thread(answers[index].piece_for, update))
-            else:
-                pieces.append(answers[index].piece_for(update))
-            if pieces[-1].finish_reason:
-                ticket.end(index)
-        return join_by_answer(pieces)
+    def _ticket(self, model: Model, job: Job, span: Span) -> Ticket:
+        patience = self._recovery_seconds
+        at_first = max(0, min(patience, _RESTART_SECONDS) - self.cells.seconds_down(model))
+        return Ticket(self.cells, model, job.submissions(context_of(span)), patience, at_first)
 
-    def _require_token(self, update: RequestUpdate, grammar_field: str) -> None:
-        if update.overloaded:
-            raise Overloaded(update.overloaded)
-        if not update.HasField("token"):
-            raise self.link.unavailable(update.unavailable)
+
+async def _next_pieces(answers: list[Answer], ticket: Ticket, grammar_field: str) -> list[Piece]:
+    """All tokens that have arrived, so that a slow reader gets fewer and larger pieces."""
+    pieces = []
+    for index, update in await ticket.take():
+        if index not in ticket.open_answers:
+            continue
         if fault := update.token.grammar_fault:
             raise Invalid(f"Its grammar cannot go on: {fault}. Simplify it.", grammar_field)
+        if update.prompt_scores:  # there can be a million
+            pieces.append(await asyncio.to_thread(answers[index].piece_for, update))
+        else:
+            pieces.append(answers[index].piece_for(update))
+        if pieces[-1].finish_reason:
+            ticket.end(index)
+    return join_by_answer(pieces)
+
+
+def _usage(answers: list[Answer], span: Span) -> Usage:
+    usage = Usage(*map(sum, zip(*(one.usage for one in answers if one.usage), strict=True)))
+    span.set_attribute("gen_ai.usage.input_tokens", usage.prompt_tokens)
+    span.set_attribute("gen_ai.usage.output_tokens", usage.completion_tokens)
+    return usage

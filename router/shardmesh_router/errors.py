@@ -10,6 +10,7 @@ class RequestError(Exception):
     grpc_status: StatusCode
     kind = "invalid_request_error"
     code = ""
+    retry_seconds = 0
     diagnosis: Diagnosis | None = None
 
     def __init__(self, message: str, field: str | None = None) -> None:
@@ -34,10 +35,19 @@ class UnknownModel(RequestError):
     code = "model_not_found"
 
 
+class Harmful(RequestError):
+    """Its status is one that clients do not retry."""
+
+    http_status = 422
+    grpc_status = StatusCode.FAILED_PRECONDITION
+    code = "request_crashes_ranks"
+
+
 class Overloaded(RequestError):
     http_status = 429
     grpc_status = StatusCode.RESOURCE_EXHAUSTED
     kind = "rate_limit_error"
+    retry_seconds = 1
 
 
 class Unavailable(RequestError):

@@ -1,19 +1,21 @@
 """The public gRPC service."""
 
+import asyncio
 import contextlib
 import functools
 import uuid
 from collections.abc import AsyncIterator
 from typing import Any
 
-from shardmesh_common.errors import DIAGNOSIS_METADATA_KEY, FIELD_METADATA_KEY
+from shardmesh_common.errors import DIAGNOSIS_METADATA_KEY, FIELD_METADATA_KEY, RETRY_METADATA_KEY
 from shardmesh_protos.v1 import inference_pb2 as pb
 from shardmesh_protos.v1.inference_pb2_grpc import InferenceServicer
 from shardmesh_router.access import Access
 from shardmesh_router.engine import Engine
-from shardmesh_router.errors import RequestError
+from shardmesh_router.errors import RequestError, Unavailable
 from shardmesh_router.grpc_messages import choice_of, request_of, text_input, usage_of
 from shardmesh_router.pieces import collect, rendered
+from shardmesh_router.request import READER_SECONDS, Caller
 
 # gRPC fails a call whose metadata is over 8 kB, and the client would then see no reason at all.
 _MOST_DIAGNOSIS_BYTES = 3000
@@ -25,9 +27,9 @@ class InferenceService(InferenceServicer):
         self._access = access
 
     async def Generate(self, request: pb.GenerateRequest, context: Any) -> pb.GenerateResponse:
-        async with self._answering(context) as headers:
-            id, model = uuid.uuid4().hex, self._engine.model(request.model).card.name
-            stream = self._engine.stream(request_of(request), id, headers)
+        async with self._answering(request, context) as caller:
+            id, model = uuid.uuid4().hex, self._engine.cells.model(request.model).card.name
+            stream = self._engine.stream(request_of(request), id, caller)
             async with contextlib.aclosing(stream):
                 answers, usage = await collect(stream)
         choices = await rendered(answers, lambda: list(map(choice_of, answers)))
@@ -36,56 +38,61 @@ class InferenceService(InferenceServicer):
     async def GenerateStream(  # type: ignore[override]
         self, request: pb.GenerateRequest, context: Any
     ) -> None:
-        async with self._answering(context) as headers:
-            id, model = uuid.uuid4().hex, self._engine.model(request.model).card.name
-            stream = self._engine.stream(request_of(request), id, headers)
+        async with self._answering(request, context) as caller:
+            id, model = uuid.uuid4().hex, self._engine.cells.model(request.model).card.name
+            stream = self._engine.stream(request_of(request), id, caller)
             async with contextlib.aclosing(stream):
                 async for piece in stream:
                     choice = await rendered([piece], functools.partial(choice_of, piece))
-                    await context.write(
-                        pb.GenerateStreamResponse(
-                            id=id, model=model, choice=choice, usage=usage_of(piece.usage)
-                        )
+                    response = pb.GenerateStreamResponse(
+                        id=id, model=model, choice=choice, usage=usage_of(piece.usage)
                     )
+                    try:
+                        async with asyncio.timeout(READER_SECONDS):
+                            await context.write(response)
+                    except TimeoutError:
+                        raise Unavailable(f"It was not read for {READER_SECONDS} s.") from None
 
     async def Tokenize(self, request: pb.TokenizeRequest, context: Any) -> pb.TokenizeResponse:
-        async with self._answering(context):
+        async with self._answering(request, context) as caller:
             special = request.add_special_tokens if request.HasField("add_special_tokens") else None
-            token_ids = await self._engine.tokenize(request.model, text_input(request), special)
+            model = self._engine.cells.model(request.model)
+            token_ids = await self._engine.tokenize(model, text_input(request), special, caller)
         return pb.TokenizeResponse(token_ids=token_ids)
 
     async def Detokenize(
         self, request: pb.DetokenizeRequest, context: Any
     ) -> pb.DetokenizeResponse:
-        async with self._answering(context):
-            token_ids = list(request.token_ids)
-            text = await self._engine.detokenize(request.model, token_ids, "token_ids")
+        async with self._answering(request, context) as caller:
+            model, token_ids = self._engine.cells.model(request.model), list(request.token_ids)
+            text = await self._engine.detokenize(model, token_ids, "token_ids", caller)
         return pb.DetokenizeResponse(text=text)
 
     async def GetModelInfo(
         self, request: pb.GetModelInfoRequest, context: Any
     ) -> pb.GetModelInfoResponse:
-        async with self._answering(context):
-            model = self._engine.model(request.model)
+        async with self._answering(request, context):
+            model = self._engine.cells.model(request.model)
         return pb.GetModelInfoResponse(
             name=model.card.name,
-            max_model_len=self._engine.max_model_len,
+            max_model_len=self._engine.cells.max_model_len(model),
             vocab_size=model.card.vocab_size,
             eos_token_ids=model.eos_token_ids,
             has_chat_template=bool(model.template.source),
         )
 
     @contextlib.asynccontextmanager
-    async def _answering(self, context: Any) -> AsyncIterator[dict[str, str]]:
-        """Check the caller's key, give its headers, and report errors to it."""
+    async def _answering(self, request: Any, context: Any) -> AsyncIterator[Caller]:
+        """Check the caller's key, and report errors to it."""
         headers = {k: value for k, value in context.invocation_metadata() if isinstance(value, str)}
         try:
-            self._access.require_key(headers)
-            yield headers
+            yield Caller(headers, self._access.client_of(headers), request.ByteSize())
         except RequestError as error:
             metadata: list[tuple[str, str | bytes]] = []
             if error.field:
                 metadata.append((FIELD_METADATA_KEY, error.field))
+            if error.retry_seconds:
+                metadata.append((RETRY_METADATA_KEY, str(1000 * error.retry_seconds)))
             if error.diagnosis and error.diagnosis.ByteSize() <= _MOST_DIAGNOSIS_BYTES:
                 metadata.append((DIAGNOSIS_METADATA_KEY, error.diagnosis.SerializeToString()))
             await context.abort(error.grpc_status, str(error), tuple(metadata))

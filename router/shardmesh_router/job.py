@@ -1,6 +1,5 @@
 """A request that is checked against the model, and turned into what the scheduler takes."""
 
-import asyncio
 from collections.abc import Mapping
 
 from shardmesh_protos.v1.dispatch_pb2 import Submission
@@ -9,7 +8,8 @@ from shardmesh_router.answer import Answer, EncodedPrompt
 from shardmesh_router.errors import Invalid
 from shardmesh_router.grammar.recipes import recipe_for
 from shardmesh_router.model import Model
-from shardmesh_router.request import DEFAULT_MAX_TOKENS, MAX_ANSWERS, Chat, Prompt, Request
+from shardmesh_router.request import DEFAULT_MAX_TOKENS, MAX_ANSWERS, Caller, Chat, Prompt, Request
+from shardmesh_router.text_work import in_thread
 
 # Dividing logits by less than this would overflow, and gives greedy choices anyway.
 _LOWEST_TEMPERATURE = 1e-5
@@ -19,7 +19,7 @@ _MAX_PROMPT_LOGPROBS = 2**20
 
 
 class Job:
-    def __init__(self, model: Model, request: Request, context: int) -> None:
+    def __init__(self, model: Model, request: Request, context: int, caller: Caller) -> None:
         params = request.params
         defaults = {k: v for k, v in model.defaults.items() if k not in params.model_fields_set}
         if params.echo and params.prompt_logprobs is None:
@@ -31,15 +31,17 @@ class Job:
         self._context = context
         self._prompts: list[EncodedPrompt] = []
         self._grammar = ""
+        self._caller = caller
+        self.answer_count = params.n * len(request.prompts)
+        self._check_params()
 
     async def prepare(self) -> None:
-        """Do all that can refuse the request."""
-        self._check_params()
+        """Do the slow part of what can refuse the request."""
         prompts, model, params = self._request.prompts, self._model, self._params
         if len(prompts) == 1 and isinstance(prompts[0], list) and not params.echo:
             self._encode_all()  # quicker than handing it to a thread
         else:
-            await asyncio.to_thread(self._encode_all)
+            await in_thread(self._caller, self._encode_all)
         recipe = recipe_for(params.structured_outputs, self._prompts[0].markup, model.vocabulary)
         if not recipe:
             return
@@ -52,7 +54,7 @@ class Job:
         n, vocabulary = self._params.n, self._model.vocabulary
         return [
             Answer(index, self._prompts[index // n], self._params, vocabulary)
-            for index in range(n * len(self._prompts))
+            for index in range(self.answer_count)
         ]
 
     def submissions(self, trace_context: Mapping[str, str]) -> list[Submission]:
@@ -68,6 +70,7 @@ class Job:
                 trace_context=trace_context,
                 cache_salt=params.cache_salt,
                 grammar=self._grammar,
+                client=self._caller.client,
             )
             first.sampling.seed = seed
             submissions.append(first)
@@ -79,7 +82,7 @@ class Job:
 
     def _check_params(self) -> None:
         params, request = self._params, self._request
-        if params.n * len(request.prompts) > MAX_ANSWERS:
+        if self.answer_count > MAX_ANSWERS:
             limit = f"The prompts times n may be at most {MAX_ANSWERS}. Send several requests."
             raise Invalid(limit, request.prompt_field)
         if params.max_tokens == 0 and not params.echo and params.prompt_logprobs is None:

@@ -1,5 +1,6 @@
 """The one request model behind gRPC and HTTP. inference.proto documents the fields."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
@@ -24,6 +25,8 @@ MAX_LOGPROBS = 20
 MAX_ANSWERS = 1024
 MAX_BIASES = 2**14
 DEFAULT_MAX_TOKENS = 16
+# A client that takes nothing of its stream for this long loses it.
+READER_SECONDS = 300
 _MAX_FIELDS = 200
 
 Schema = TypeVar("Schema", bound=BaseModel)
@@ -239,6 +242,13 @@ class Request:
     prompt_field: str
     max_tokens_field: str = "max_tokens"
     form_field: str = "structured_outputs"
+
+
+@dataclass(frozen=True)
+class Caller:
+    headers: Mapping[str, str]
+    client: int  # stands for its API key
+    request_bytes: int
 
 
 def validate(schema: type[Schema], data: Any) -> Schema:

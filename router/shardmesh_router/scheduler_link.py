@@ -1,12 +1,11 @@
-"""The one stream that carries all of this router's requests to the scheduler."""
+"""The one stream that carries all of this router's requests to one scheduler."""
 
 from __future__ import annotations
 
-import asyncio
-import contextlib
+import itertools
 import logging
 import socket
-from collections.abc import AsyncIterable, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterable, Awaitable, Callable
 
 import grpc
 
@@ -14,122 +13,92 @@ from shardmesh_common.addresses import Address
 from shardmesh_common.credentials import token_metadata
 from shardmesh_common.dialling import ROUTER_HELLO_KEY, send, stay_connected, unreachable
 from shardmesh_common.source import PROTOCOL, source_digests
-from shardmesh_common.tasks import Mailbox, in_background, race
+from shardmesh_common.tasks import Mailbox, race
 from shardmesh_protos.v1 import dispatch_pb2 as pb
 from shardmesh_protos.v1.dispatch_pb2_grpc import DispatchStub
-from shardmesh_router.errors import Unavailable
-from shardmesh_router.model import Model, auto_tokenizer
+from shardmesh_router.model import Model
 
 _log = logging.getLogger(__name__)
 # A burst of large requests is cut into messages, far below what the scheduler would refuse.
 _MESSAGE_BYTES = 32 * 2**20
 
-
-class Ticket:
-    """A request's answers on their way. Each update comes with its answer's index."""
-
-    def __init__(self, ids: range, cancel: Callable[[int], None]) -> None:
-        self.inbox: Mailbox[tuple[int, pb.RequestUpdate]] = Mailbox()
-        self.open_answers = set(range(len(ids)))
-        self._ids = ids
-        self._cancel = cancel
-
-    def put(self, request_id: int, update: pb.RequestUpdate) -> None:
-        self.inbox.put((request_id - self._ids.start, update))
-
-    def end(self, index: int) -> None:
-        self.open_answers.remove(index)
-        self._cancel(self._ids[index])
+Listener = Callable[[pb.RequestUpdate], None]
 
 
 class SchedulerLink:
-    def __init__(self, address: Address, token: str) -> None:
-        self.readiness = pb.Readiness(reason="The router is starting. Try again shortly.")
-        self.model: Model | None = None
+    def __init__(
+        self,
+        address: Address,
+        token: str,
+        model_of: Callable[[pb.ModelCard], Awaitable[Model]],
+        on_change: Callable[[], None],
+    ) -> None:
+        self.readiness = pb.Readiness(reason=unreachable(address))
+        self.is_connected = False
+        self.model: Model | None = None  # the last that it served
         self._address = address
         self._token = token
-        self._hello = pb.RouterHello(host=socket.gethostname(), source=source_digests([PROTOCOL]))
-        self._next_id = 0
-        self._tickets: dict[int, Ticket] = {}
+        self._model_of = model_of
+        self._on_change = on_change
+        self._request_ids = itertools.count()
+        self._listeners: dict[int, Listener] = {}
         self._outbox: Mailbox[pb.Submission | int] = Mailbox()  # an integer cancels
 
-    async def run(self, on_readiness: Callable[[bool], Awaitable[None]]) -> None:
-        async def converse(channel: grpc.aio.Channel) -> None:
-            hello = ROUTER_HELLO_KEY, self._hello.SerializeToString()
-            call = DispatchStub(channel).Route(metadata=(*token_metadata(self._token), hello))
-            self._outbox = Mailbox()
-            try:
-                await race(self._listen(call, on_readiness), self._speak(call))
-            except asyncio.CancelledError:
-                self._close("The router is shutting down. Try again on another, or later.")
-                raise
-            finally:
-                self._close(unreachable(self._address))
-                await on_readiness(False)
+    @property
+    def load(self) -> float:
+        """This router's answers there, for each group."""
+        return len(self._listeners) / max(1, self.readiness.groups)
 
-        await in_background(auto_tokenizer)
-        self._close(unreachable(self._address))
+    async def run(self) -> None:
+        hello = pb.RouterHello(host=socket.gethostname(), source=source_digests([PROTOCOL]))
+        metadata = *token_metadata(self._token), (ROUTER_HELLO_KEY, hello.SerializeToString())
+
+        async def converse(channel: grpc.aio.Channel) -> None:
+            call = DispatchStub(channel).Route(metadata=metadata)
+            self._outbox, self.is_connected = Mailbox(), True
+            try:
+                await race(self._listen(call), self._speak(call))
+            finally:
+                self._close()
+
         await stay_connected(self._address, converse)
 
-    @contextlib.contextmanager
-    def submitted(self, submissions: list[pb.Submission]) -> Iterator[Ticket]:
-        """Each runs until it ends or this block is left."""
-        self.require_ready()
-        ids = range(self._next_id, self._next_id + len(submissions))
-        self._next_id, ticket = ids.stop, Ticket(ids, self._cancel)
-        for request_id, submission in zip(ids, submissions, strict=True):
-            submission.request_id, self._tickets[request_id] = request_id, ticket
-            self._outbox.put(submission)
-        try:
-            yield ticket
-        finally:
-            for request_id in ids:
-                self._cancel(request_id)
+    def submit(self, submission: pb.Submission, listener: Listener) -> Callable[[], None]:
+        """Return what cancels it."""
+        request_id = submission.request_id = next(self._request_ids)
+        self._listeners[request_id] = listener
+        self._outbox.put(submission)
 
-    def require_ready(self) -> None:
-        if not self.readiness.ready:
-            raise self.unavailable()
+        def cancel() -> None:
+            if self._listeners.pop(request_id, None):
+                self._outbox.put(request_id)
 
-    def unavailable(self, reason: str = "") -> Unavailable:
-        error = Unavailable(reason or self.readiness.reason)
-        if self.readiness.HasField("diagnosis"):
-            error.diagnosis, error.code = self.readiness.diagnosis, self.readiness.diagnosis.code
-        return error
+        return cancel
 
-    def _cancel(self, request_id: int) -> None:
-        if self._tickets.pop(request_id, None):
-            self._outbox.put(request_id)
+    def _close(self) -> None:
+        self.is_connected = False
+        self._set(pb.Readiness(reason=unreachable(self._address)))
+        listeners, self._listeners = self._listeners, {}
+        for listener in listeners.values():
+            listener(pb.RequestUpdate(interruption=pb.Interruption(reason=self.readiness.reason)))
 
-    def _close(self, reason: str) -> None:
-        """End every request, and refuse new ones until the scheduler is ready again."""
-        self.readiness = pb.Readiness(reason=reason)
-        for request_id, ticket in self._tickets.items():
-            ticket.put(request_id, pb.RequestUpdate(unavailable=reason))
-        self._tickets.clear()
+    def _set(self, readiness: pb.Readiness) -> None:
+        self.readiness = readiness
+        self._on_change()
 
-    async def _listen(
-        self,
-        messages: AsyncIterable[pb.RouteResponse],
-        on_readiness: Callable[[bool], Awaitable[None]],
-    ) -> None:
+    async def _listen(self, messages: AsyncIterable[pb.RouteResponse]) -> None:
         async for message in messages:
             if message.HasField("model"):
-                await self._learn(message.model)
+                self._set(pb.Readiness(reason="The tokenizer is loading. Try again shortly."))
+                self.model = await self._model_of(message.model)
+                _log.info("Connected to the scheduler at %s", self._address)
             if message.HasField("readiness"):
-                self.readiness = message.readiness
-                await on_readiness(self.readiness.ready)
+                self._set(message.readiness)
             for update in message.updates:
-                if ticket := self._tickets.get(update.request_id):
-                    ticket.put(update.request_id, update)
+                if listener := self._listeners.get(update.request_id):
                     if update.finish_reason or not update.HasField("token"):
-                        del self._tickets[update.request_id]
-
-    async def _learn(self, card: pb.ModelCard) -> None:
-        if self.model is None or self.model.card != card:
-            self.model = None
-            self.readiness = pb.Readiness(reason="The tokenizer is loading. Try again shortly.")
-            self.model = await in_background(lambda: Model(card))
-        _log.info("Connected to the scheduler at %s", self._address)
+                        del self._listeners[update.request_id]
+                    listener(update)
 
     async def _speak(
         self, call: grpc.aio.StreamStreamCall[pb.RouteRequest, pb.RouteResponse]

@@ -3,19 +3,21 @@
 import asyncio
 import contextlib
 import logging
+import ssl
 from collections.abc import Iterator
 
 import uvicorn
 
+from shardmesh_common import lifeline
 from shardmesh_common.addresses import Address, listen
 from shardmesh_common.channels import Server
+from shardmesh_common.tasks import race
 from shardmesh_protos.v1.inference_pb2_grpc import add_InferenceServicer_to_server
 from shardmesh_router.access import Access
 from shardmesh_router.engine import Engine
 from shardmesh_router.grpc_api import InferenceService
 from shardmesh_router.openai_api.app import create_app
 from shardmesh_router.request import MAX_REQUEST_BYTES
-from shardmesh_router.scheduler_link import SchedulerLink
 
 _log = logging.getLogger(__name__)
 # Time for clients to be told that their requests have ended.
@@ -28,18 +30,15 @@ class _HttpServer(uvicorn.Server):
         yield  # they stop the whole router, not this server alone
 
 
-async def run_router(
-    scheduler: Address, token: str, http: Address, grpc: Address, access: Access
-) -> None:
-    link = SchedulerLink(scheduler, token)
-    engine = Engine(link)
-
+async def run_router(engine: Engine, http: Address, grpc: Address, access: Access) -> None:
     http_socket = listen(http, "--port")
-    grpc_server = Server(["shardmesh.v1.Inference"], max_request_bytes=MAX_REQUEST_BYTES)
-    add_InferenceServicer_to_server(InferenceService(engine, access), grpc_server.grpc)
-    await grpc_server.start(
-        grpc, "--grpc-port", serving=False, credentials=access.grpc_credentials()
+    grpc_server = Server(
+        ["shardmesh.v1.Inference"],
+        max_request_bytes=MAX_REQUEST_BYTES,
+        credentials=access.grpc_credentials(),
     )
+    add_InferenceServicer_to_server(InferenceService(engine, access), grpc_server.grpc)
+    await grpc_server.start(grpc, "--grpc-port", serving=False)
     http_server = _HttpServer(
         uvicorn.Config(
             create_app(engine, access),
@@ -49,6 +48,8 @@ async def run_router(
             ws="none",
             ssl_certfile=access.certificate,
             ssl_keyfile=access.private_key,
+            ssl_ca_certs=access.client_authority and str(access.client_authority),
+            ssl_cert_reqs=ssl.CERT_REQUIRED if access.client_authority else ssl.CERT_NONE,
             timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
         )
     )
@@ -56,7 +57,21 @@ async def run_router(
     scheme = "https" if access.certificate else "http"
     _log.info("Listening on %s://%s, and for gRPC on %s", scheme, http, grpc)
     try:
-        await link.run(grpc_server.set_serving)
+        await race(engine.cells.run(), _report_health(engine, grpc_server))
     finally:
+        engine.intake.give_up()
         http_server.should_exit = True
         await asyncio.gather(serving_http, grpc_server.stop(_SHUTDOWN_SECONDS))
+
+
+async def _report_health(engine: Engine, server: Server) -> None:
+    cells, intake = engine.cells, engine.intake
+    while True:
+        await cells.changed.until(lambda: cells.is_ready and intake.is_open)
+        await server.set_serving(True)
+        lifeline.announce_ready()
+        await race(
+            cells.changed.until(lambda: not cells.is_ready),
+            intake.changed.until(lambda: not intake.is_open),
+        )
+        await server.set_serving(False)

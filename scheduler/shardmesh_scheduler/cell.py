@@ -16,13 +16,12 @@ from shardmesh_scheduler.bring_up.fault import Fault, for_clients
 from shardmesh_scheduler.bring_up.formation import Formation, Purpose
 from shardmesh_scheduler.bring_up.placement import place
 from shardmesh_scheduler.bulletin import Bulletin
-from shardmesh_scheduler.group import Group
+from shardmesh_scheduler.group import MAX_WAITING, Group
 from shardmesh_scheduler.members import Agent, Seat
 from shardmesh_scheduler.request import Request
 from shardmesh_scheduler.roster import Roster
 
 _log = logging.getLogger(__name__)
-MAX_WAITING_PER_GROUP = 4096
 _FORGIVE_SECONDS = 60
 
 
@@ -63,15 +62,12 @@ class Cell:
     def submit(self, request: Request) -> None:
         needed = request.sequence.max_length - 1  # the last token is never cached
         fitting = [group for group in self.groups if group.capacity >= needed]
-        if not fitting:
-            request.fail(self._assess().reason or "The group that had room for it has ended.")
-            return
-        group = min(fitting, key=lambda group: len(group.requests))
-        if group.waiting < MAX_WAITING_PER_GROUP:
-            group.add(request)
+        if not fitting:  # its router has not heard yet
+            request.hand_back(self._assess().reason or "The group that had room for it has ended.")
+        elif not (free := [group for group in fitting if group.has_room_for(request)]):
+            request.refuse(f"{MAX_WAITING} requests are already waiting.")
         else:
-            full = f"{MAX_WAITING_PER_GROUP} requests are already waiting. Try again later."
-            request.fail(full, overloaded=True)
+            (min(free, key=lambda one: one.cost_of(request)) if free[1:] else free[0]).add(request)
 
     def cancel(self, request: Request) -> None:
         for group in self.groups:
@@ -85,7 +81,7 @@ class Cell:
         """Those that keep groups from serving, then those that are worked around."""
         roster, spare = self.roster, self._spare_seats()
         found = roster.exclusions()
-        if not found and not self.formations:
+        if not found and len(self.formations) < self._purpose.settings.data_parallel_size:
             found.append(roster.too_few(spare, self._size))
         elif roster.loss:
             found.append(roster.loss)
@@ -125,7 +121,8 @@ class Cell:
 
     def _assess(self) -> Readiness:
         if capacity := max((group.capacity for group in self.groups), default=0):
-            return Readiness(ready=True, max_model_len=min(self.model.max_length, capacity))
+            longest = min(self.model.max_length, capacity)
+            return Readiness(ready=True, max_model_len=longest, groups=len(self.groups))
         phases = listed(sorted({phase for f in self.formations for phase in _phases(f.crew)}))
         starting = (
             f"The mesh is not up yet: its workers are in the phase {phases}. Try again shortly."

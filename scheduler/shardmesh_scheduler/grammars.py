@@ -30,7 +30,7 @@ class Grammars:
         if request.grammar not in self._by_text:
             in_use = {one.grammar for one in running}
             unused = [t for t, one in self._by_text.items() if one.is_compiled and t not in in_use]
-            if len(self._by_text) - len(unused) >= MAX_GRAMMARS:
+            if len(self._by_text) - len(unused) >= MAX_GRAMMARS and not request.is_resumed:
                 return False
             order = GrammarOrder(id=next(self._ids), text=request.grammar)
             order.dropped_ids.extend(self._by_text.pop(t).id for t in unused[:-_KEPT_UNUSED])

@@ -1,8 +1,9 @@
 """One epoch of a tensor-parallel group: feeds its ranks the planner's steps."""
 
-from collections import deque
+from collections import Counter, deque
 from dataclasses import dataclass, field
 
+from shardmesh_common.shares import has_room, lead_for_prefix
 from shardmesh_models.sharding import BLOCK_TOKENS
 from shardmesh_protos.v1 import membership_pb2 as pb
 from shardmesh_protos.v1.tokens_pb2 import PromptScores, SampledToken
@@ -13,6 +14,7 @@ from shardmesh_scheduler.request import Request
 
 # One runs while the next waits at the ranks, so they never idle for a round trip.
 _STEPS_IN_FLIGHT = 2
+MAX_WAITING = 4096
 
 
 @dataclass
@@ -32,6 +34,7 @@ class Group:
         self.planner = Planner(limits)
         self._in_flight: deque[_SentStep] = deque()
         self._steps_sent = 0
+        self._by_client: Counter[int] = Counter()
         self._grammars = Grammars(ranks[0])
         for rank in ranks:
             rank.on_result, rank.on_compiled = self.confirm, self._release
@@ -45,24 +48,39 @@ class Group:
     def waiting(self) -> int:
         return len(self.requests) - len(self.planner.running)
 
-    def end(self, reason: str) -> None:
+    @property
+    def awaited_step(self) -> int:
+        """0 while it is idle."""
+        return self._in_flight[0].number if self._in_flight else 0
+
+    def cost_of(self, request: Request) -> float:
+        return len(self.requests) - lead_for_prefix(self.planner.shared_tokens(request.sequence))
+
+    def has_room_for(self, request: Request) -> bool:
+        if self.waiting < MAX_WAITING or request.is_resumed:
+            return True
+        held = self._by_client - Counter(one.client for one in self.planner.running.values())
+        return has_room(held, request.sequence.client, 1, MAX_WAITING)
+
+    def end(self, reason: str, *, has_crashed: bool) -> None:
         """Unconfirmed steps are dropped: an aborted collective can give wrong numbers quietly."""
         for rank in self.ranks:
             rank.on_result, rank.on_compiled = lambda *_: None, lambda _: None
-        for request in self.requests.values():
-            request.fail(reason)
+        for id, request in self.requests.items():
+            request.hand_back(reason, is_suspect=has_crashed and id in self.planner.running)
 
     def add(self, request: Request) -> None:
         if request.grammar and not self._grammars.order(request, self.requests.values()):
-            full = f"{MAX_GRAMMARS} other grammars are in use. Try again later."
-            request.fail(full, overloaded=True)
+            request.refuse(f"{MAX_GRAMMARS} other grammars are in use.")
             return
         self.requests[request.sequence.id] = request
+        self._by_client[request.sequence.client] += 1
         if request.grammar_id or not request.grammar:
             self.planner.add(request.sequence)
 
     def cancel(self, request: Request) -> None:
         if self.requests.pop(request.sequence.id, None):
+            self._by_client[request.sequence.client] -= 1
             self.planner.end(request.sequence)
             request.close()
 
@@ -89,6 +107,7 @@ class Group:
                 self.requests[sequence.id].deliver(step.tokens[row], finish)
                 if finish:
                     del self.requests[sequence.id]
+                    self._by_client[sequence.client] -= 1
         self.send_steps()
 
     def _release(self, grammar_id: int) -> None:

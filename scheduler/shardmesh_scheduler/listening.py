@@ -6,12 +6,15 @@ from shardmesh_common.addresses import Address
 from shardmesh_common.channels import Server
 from shardmesh_common.credentials import TOKEN_VARIABLE, TokenInterceptor
 from shardmesh_common.errors import DiagnosedError
+from shardmesh_common.mesh_tls import scheduler_credentials
 from shardmesh_common.tasks import in_background
 from shardmesh_protos.v1.membership_pb2_grpc import add_MembershipServicer_to_server
 from shardmesh_scheduler.membership_service import MembershipService
 from shardmesh_scheduler.roster import Roster
 
 _log = logging.getLogger(__name__)
+# A frozen rank holds up its group's streams, so it is looked for more often than other peers.
+_PING_SECONDS = 2
 
 
 async def listening_address(address: Address, token: str) -> Address:
@@ -31,6 +34,11 @@ async def listening_address(address: Address, token: str) -> Address:
 
 def membership_server(roster: Roster, token: str, *other_services: str) -> Server:
     interceptors = [TokenInterceptor(token)] if token else []
-    server = Server(["shardmesh.v1.Membership", *other_services], interceptors)
+    server = Server(
+        ["shardmesh.v1.Membership", *other_services],
+        interceptors,
+        credentials=scheduler_credentials(),
+        ping_seconds=_PING_SECONDS,
+    )
     add_MembershipServicer_to_server(MembershipService(roster), server.grpc)
     return server

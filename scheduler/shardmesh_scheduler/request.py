@@ -7,7 +7,7 @@ from opentelemetry.trace import StatusCode
 
 from shardmesh_common.finish_reasons import FINISH_REASONS
 from shardmesh_common.tracing import context_of, start_span
-from shardmesh_protos.v1.dispatch_pb2 import RequestUpdate, Submission
+from shardmesh_protos.v1.dispatch_pb2 import Interruption, RequestUpdate, Submission
 from shardmesh_protos.v1.membership_pb2 import Admission
 from shardmesh_protos.v1.tokens_pb2 import GrammarVocabulary, PromptScores, SampledToken, Sampling
 from shardmesh_scheduler.core.sequence import Finish, Sequence
@@ -30,7 +30,10 @@ class Request:
             priority=submission.priority,
             salt=submission.cache_salt,
             scores_prompt=submission.sampling.HasField("prompt_logprobs"),
+            client=submission.client,
         )
+        self.sequence.resume(submission.generated, submission.tokens_alone)
+        self.is_resumed = submission.is_resumed
         self.grammar = submission.grammar
         self.grammar_vocabulary = grammar_vocabulary
         self.grammar_id = 0  # on its group's rank 0, once it is compiled there
@@ -66,10 +69,15 @@ class Request:
         if finish:
             self.close()
 
-    def fail(self, reason: str, *, overloaded: bool = False) -> None:
-        self._send(
-            RequestUpdate(overloaded=reason) if overloaded else RequestUpdate(unavailable=reason)
-        )
+    def refuse(self, reason: str) -> None:
+        self._fail(RequestUpdate(overloaded=f"{reason} Try again later."), reason)
+
+    def hand_back(self, reason: str, *, is_suspect: bool = False) -> None:
+        interruption = Interruption(reason=reason, is_suspect=is_suspect)
+        self._fail(RequestUpdate(interruption=interruption), reason)
+
+    def _fail(self, update: RequestUpdate, reason: str) -> None:
+        self._send(update)
         self._span.set_status(StatusCode.ERROR, reason)
         self.close()
 

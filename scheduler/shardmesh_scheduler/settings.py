@@ -13,6 +13,8 @@ from shardmesh_models.sharding import BLOCK_TOKENS, blocks_for
 class EngineSettings:
     tensor_parallel_size: int = 1
     """Ranks that share one copy of the model, up to its number of query heads. Also -tp."""
+    data_parallel_size: int = 1
+    """Copies of the model that serve starts, and that a scheduler expects at least. Also -dp."""
     dtype: Literal["auto", "bfloat16", "float16", "half", "float32", "float"] = "auto"
     """The weights' type in memory. auto keeps the checkpoint's, if the device has that type."""
     load_format: Literal["auto", "safetensors", "dummy"] = "auto"
@@ -53,6 +55,7 @@ class EngineSettings:
     def check(self) -> None:
         most = 2**31 - 1
         require_range("--tensor-parallel-size", self.tensor_parallel_size, 1, most)
+        require_range("--data-parallel-size", self.data_parallel_size, 1, 1024)
         require_range("--max-model-len", self.max_model_len, 2, most)
         require_range("--max-num-seqs", self.max_num_seqs, 1, most)
         require_range("--max-num-batched-tokens", self.max_num_batched_tokens, 1, most)

@@ -9,7 +9,7 @@ from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from shardmesh import _replies, _requests
-from shardmesh._channel import DEFAULT_ADDRESS, SERVICE, Target, Tls
+from shardmesh._channel import DEFAULT_ADDRESS, SERVICE, Identity, Target, Tls
 from shardmesh._errors import translated_errors
 from shardmesh._params import ChatOptions, Messages, Prompt, Prompts, SamplingParams
 from shardmesh._types import Chunk, Completion, ModelInfo
@@ -30,11 +30,14 @@ class AsyncClient:
         self,
         address: str = DEFAULT_ADDRESS,
         *,
+        model: str = "",
         api_key: str | None = None,
         tls: Tls = False,
+        tls_identity: Identity = None,
         max_retries: int = 2,
     ) -> None:
-        self._target = Target(address, api_key, tls, max_retries)
+        self._target = Target(address, api_key, tls, max_retries, tls_identity)
+        self._model = model
 
     @functools.cached_property
     def _channel(self) -> grpc.aio.Channel:
@@ -78,6 +81,7 @@ class AsyncClient:
     ) -> AsyncGenerator[Chunk, None]:
         """Like `generate` or `chat`, piece by piece. Closing the generator cancels the request."""
         request = _requests.generate_request(prompt, params, options)
+        request.model = self._model
         call = self._stub.GenerateStream(request, **self._target.call(timeout))
         try:
             with translated_errors(self._target.address):
@@ -131,6 +135,7 @@ class AsyncClient:
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
-    async def _call(self, method: Any, request: object, timeout: float | None) -> Any:
+    async def _call(self, method: Any, request: Any, timeout: float | None) -> Any:
+        request.model = self._model
         with translated_errors(self._target.address):
             return await method(request, **self._target.call(timeout))

@@ -16,11 +16,19 @@ from shardmesh_common.credentials import API_KEY_VARIABLE, is_api_key
 DEFAULT_ADDRESS = f"{LOOPBACK}:{GRPC_PORT}"
 SERVICE = "shardmesh.v1.Inference"
 Tls = bool | str | os.PathLike[str]
+Identity = tuple[str | os.PathLike[str], str | os.PathLike[str]] | None
 _MOST_RETRIES = 4  # gRPC's own limit
 
 
 class Target:
-    def __init__(self, address: str, api_key: str | None, tls: Tls, max_retries: int) -> None:
+    def __init__(
+        self,
+        address: str,
+        api_key: str | None,
+        tls: Tls,
+        max_retries: int,
+        identity: Identity = None,
+    ) -> None:
         if not 0 <= max_retries <= _MOST_RETRIES:
             raise ValueError(f"max_retries must be from 0 to {_MOST_RETRIES}.")
         key = (os.environ.get(API_KEY_VARIABLE, "") if api_key is None else api_key).strip()
@@ -29,7 +37,7 @@ class Target:
         self.address = address
         self._key = {"authorization": f"Bearer {key}"} if key else {}
         self._options = [*CHANNEL_OPTIONS, *_retry_options(max_retries)]
-        self._credentials = _credentials(tls) if tls else None
+        self._credentials = _credentials(tls, identity) if tls or identity else None
 
     def channel(self, library: Any) -> Any:
         """`library` is grpc or grpc.aio."""
@@ -65,11 +73,17 @@ def _retry_options(retries: int) -> list[tuple[str, Any]]:
     ]
 
 
-def _credentials(tls: Tls) -> grpc.ChannelCredentials:
+def _credentials(tls: Tls, identity: Identity) -> grpc.ChannelCredentials:
+    certificate, key = map(_read_pem, identity) if identity else (None, None)
+    roots = None if isinstance(tls, bool) else _read_pem(tls)
+    return grpc.ssl_channel_credentials(roots, key, certificate)
+
+
+def _read_pem(file: str | os.PathLike[str]) -> bytes:
     try:
-        roots = None if isinstance(tls, bool) else Path(tls).expanduser().read_bytes()
+        content = Path(file).expanduser().read_bytes()
     except OSError as error:
-        raise ShardmeshError(f"Cannot read the certificates in {tls}: {error.strerror}.") from None
-    if roots is not None and b"-----BEGIN" not in roots:
-        raise ShardmeshError(f"{tls} has no certificate in PEM.")
-    return grpc.ssl_channel_credentials(roots)
+        raise ShardmeshError(f"Cannot read {file}: {error.strerror}.") from None
+    if b"-----BEGIN" not in content:
+        raise ShardmeshError(f"{file} is not in PEM.")
+    return content

@@ -8,7 +8,7 @@ from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from shardmesh import _replies, _requests
-from shardmesh._channel import DEFAULT_ADDRESS, SERVICE, Target, Tls
+from shardmesh._channel import DEFAULT_ADDRESS, SERVICE, Identity, Target, Tls
 from shardmesh._errors import translated_errors
 from shardmesh._params import ChatOptions, Messages, Prompt, Prompts, SamplingParams
 from shardmesh._types import Chunk, Completion, ModelInfo
@@ -22,8 +22,11 @@ class Client:
     Each `timeout` is in seconds, for the whole call. A router that dies or freezes ends a call
     without one too. Failures raise a ShardmeshError.
 
-    `api_key` defaults to SHARDMESH_API_KEY. `tls` is True to trust the usual authorities, or a
-    file of the certificates to trust. A call that finds the mesh unavailable or overloaded is
+    `model` is needed only if the router has several. `api_key` defaults to SHARDMESH_API_KEY. `tls`
+    is True to trust the usual authorities, or a file of the certificates to trust. `tls_identity`
+    is the files of a certificate and its key, for a router that wants one.
+
+    A call that finds the mesh unavailable or overloaded is
     tried up to `max_retries` more times, unless a part of its answer has arrived.
     """
 
@@ -31,11 +34,14 @@ class Client:
         self,
         address: str = DEFAULT_ADDRESS,
         *,
+        model: str = "",
         api_key: str | None = None,
         tls: Tls = False,
+        tls_identity: Identity = None,
         max_retries: int = 2,
     ) -> None:
-        self._target = Target(address, api_key, tls, max_retries)
+        self._target = Target(address, api_key, tls, max_retries, tls_identity)
+        self._model = model
         self._channel: grpc.Channel = self._target.channel(grpc)
         self._stub = InferenceStub(self._channel)
 
@@ -72,6 +78,7 @@ class Client:
     ) -> Generator[Chunk, None, None]:
         """Like `generate` or `chat`, piece by piece. Closing the generator cancels the request."""
         request = _requests.generate_request(prompt, params, options)
+        request.model = self._model
         call = self._stub.GenerateStream(request, **self._target.call(timeout))
         try:
             with translated_errors(self._target.address):
@@ -122,6 +129,7 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _call(self, method: Any, request: object, timeout: float | None) -> Any:
+    def _call(self, method: Any, request: Any, timeout: float | None) -> Any:
+        request.model = self._model
         with translated_errors(self._target.address):
             return method(request, **self._target.call(timeout))

@@ -7,7 +7,7 @@ from typing import Any
 import grpc
 
 from shardmesh._types import Diagnosis
-from shardmesh_common.errors import DIAGNOSIS_METADATA_KEY, FIELD_METADATA_KEY
+from shardmesh_common.errors import DIAGNOSIS_METADATA_KEY, FIELD_METADATA_KEY, RETRY_METADATA_KEY
 from shardmesh_protos.v1 import inference_pb2 as pb
 
 
@@ -37,6 +37,9 @@ class AuthenticationError(ShardmeshError):
 class OverloadedError(ShardmeshError):
     """The queue is full. The same request may succeed later."""
 
+    retry_after: float = 0
+    """The seconds to wait, if the router has said."""
+
 
 class DeadlineExceededError(ShardmeshError, TimeoutError):
     """The call's `timeout` passed. The mesh has stopped working on it."""
@@ -55,10 +58,14 @@ def _translate(error: Any, address: str) -> ShardmeshError:
     match error.code():
         case grpc.StatusCode.INVALID_ARGUMENT | grpc.StatusCode.NOT_FOUND:
             return InvalidRequestError(message, metadata.get(FIELD_METADATA_KEY))
+        case grpc.StatusCode.FAILED_PRECONDITION:
+            return InvalidRequestError(message)
         case grpc.StatusCode.RESOURCE_EXHAUSTED if "larger than max" in message:
             return InvalidRequestError(f"The request is too large: {message}")
         case grpc.StatusCode.RESOURCE_EXHAUSTED:
-            return OverloadedError(message)
+            overloaded = OverloadedError(message)
+            overloaded.retry_after = float(metadata.get(RETRY_METADATA_KEY, 0)) / 1000
+            return overloaded
         case grpc.StatusCode.UNAVAILABLE:
             unavailable = UnavailableError(f"{address} is not serving: {message}")
             if found := metadata.get(DIAGNOSIS_METADATA_KEY):

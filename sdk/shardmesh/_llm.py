@@ -97,7 +97,9 @@ class LLM:
         from transformers import AutoTokenizer
 
         other, model, revision = self._tokenizer
-        return AutoTokenizer.from_pretrained(other or model, revision=None if other else revision)
+        return AutoTokenizer.from_pretrained(
+            other or model, revision=None if other else revision, trust_remote_code=False
+        )
 
     def close(self) -> None:
         """Stop the model's processes, and return once their memory is free."""

@@ -2,10 +2,10 @@
 
 import collections
 import contextlib
-import http.client
+import logging
 import os
 import secrets
-import ssl
+import select
 import subprocess
 import sys
 import threading
@@ -19,79 +19,107 @@ from shardmesh_common.addresses import LOOPBACK, Address, free_ports
 from shardmesh_common.credentials import API_KEY_VARIABLE
 from shardmesh_common.errors import OperatorError
 
+_log = logging.getLogger("shardmesh_cli.serve")
 _POLL_SECONDS = 0.25
-_READY_POLL_SECONDS = 0.1
-_STOP_SECONDS = 5
+_STOP_SECONDS = 7  # by then a child's lifeline has killed it
+_FROZEN_SECONDS = 8
+_MOST_RESTARTS, _RESTARTS_WITHIN_SECONDS = 5, 60
 
 
 class Services:
     def __init__(
         self,
         commands: Mapping[str, Sequence[str]],
-        secret_variables: Mapping[str, str],
+        variables: Mapping[str, str],
         *,
         stderr: int | None = None,
-        stop_seconds: float = _STOP_SECONDS,
     ) -> None:
         """`commands` has each one's arguments. They start in order, and stop in reverse."""
         self._commands = commands
-        self._secrets = secret_variables
+        # The arguments are complete, and a variable may mean something else to a child.
+        inherited = {k: v for k, v in os.environ.items() if not k.startswith("SHARDMESH_")}
+        self._variables = {**inherited, **variables}
         self._stderr = stderr
-        self._stop_seconds = stop_seconds
         self._children: dict[str, subprocess.Popen[bytes]] = {}
 
     def __enter__(self) -> Self:
-        # The arguments are complete, and a variable may mean something else to a child.
-        inherited = {k: v for k, v in os.environ.items() if not k.startswith("SHARDMESH_")}
-        for name, arguments in self._commands.items():
-            self._children[name] = subprocess.Popen(
-                lifeline.child_command("shardmesh_cli", name, *arguments),
-                env=lifeline.child_environment({**inherited, **self._secrets}),
-                stdin=subprocess.PIPE,
-                stderr=self._stderr,
-                start_new_session=True,  # Ctrl-C reaches only the parent, which stops them in order
-            )
+        self._ready_pipe = os.pipe()
+        for name in self._commands:
+            self._start(name)
         return self
 
-    def wait_until_ready(self, router: Address, *, tls: bool = False) -> None:
+    def wait_until_ready(self) -> None:
         """Has no deadline of its own: each child bounds its waits, and exits if it gives up."""
-        while not _is_healthy(router, tls):
-            self._require_running()
-            time.sleep(_READY_POLL_SECONDS)
+        with contextlib.closing(select.epoll()) as poller:
+            poller.register(self._ready_pipe[0], select.EPOLLIN)
+            while not poller.poll(_POLL_SECONDS):
+                for name, child in self._children.items():
+                    if child.poll() is not None:
+                        raise OperatorError(self._ending(name))
 
-    def watch(self) -> None:
-        """Block while every service runs."""
+    def keep_running(self) -> None:
+        """Start anew a child that is killed or stays frozen. One that gives up ends them all."""
+        restarts: collections.deque[float] = collections.deque(maxlen=_MOST_RESTARTS)
+        ran_at = dict.fromkeys(self._children, time.monotonic())
         while True:
-            self._require_running()
             time.sleep(_POLL_SECONDS)
+            for name, child in self._children.items():
+                now = time.monotonic()
+                if child.poll() is None and _is_stopped(child):
+                    if now - ran_at[name] > _FROZEN_SECONDS:
+                        _log.warning("The %s has been frozen for %d s.", name, _FROZEN_SECONDS)
+                        child.kill()
+                    continue
+                ran_at[name] = now
+                if child.returncode is None:
+                    continue
+                if child.returncode > 0:
+                    raise OperatorError(self._ending(name))
+                if len(restarts) == _MOST_RESTARTS and now - restarts[0] < _RESTARTS_WITHIN_SECONDS:
+                    loop = (
+                        f"{_MOST_RESTARTS} restarts in {_RESTARTS_WITHIN_SECONDS} s did not help."
+                    )
+                    raise OperatorError(f"{self._ending(name)} {loop} Look for the cause in dmesg.")
+                _log.warning("%s It is started again.", self._ending(name))
+                restarts.append(now)
+                lifeline.cut(child)
+                self._start(name)
 
-    def _require_running(self) -> None:
-        for name, child in self._children.items():
-            if (returncode := child.poll()) is not None:
-                hint = " Its own message is above." if returncode > 0 else ""
-                raise OperatorError(f"The {name} {lifeline.describe_exit(returncode)}.{hint}")
+    def drain(self, name: str, seconds: float) -> None:
+        self._children[name].terminate()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._children[name].wait(seconds + _STOP_SECONDS)
 
     def __exit__(self, *_: object) -> None:
         for child in reversed(self._children.values()):
-            child.terminate()
+            lifeline.cut(child)
             try:
-                child.wait(self._stop_seconds)
+                child.wait(_STOP_SECONDS)
             except subprocess.TimeoutExpired:
                 child.kill()
                 child.wait(_STOP_SECONDS)
-            assert child.stdin
-            child.stdin.close()
+        for end in self._ready_pipe:
+            os.close(end)
+
+    def _start(self, name: str) -> None:
+        self._children[name] = subprocess.Popen(
+            lifeline.child_command("shardmesh_cli", name, *self._commands[name]),
+            env=lifeline.child_environment(self._variables, ready_pipe=self._ready_pipe[1]),
+            pass_fds=self._ready_pipe[1:],
+            stdin=subprocess.PIPE,
+            stderr=self._stderr,
+            start_new_session=True,  # Ctrl-C reaches only the parent, which stops them in order
+        )
+
+    def _ending(self, name: str) -> str:
+        returncode = self._children[name].returncode
+        hint = " Its own message is above." if returncode > 0 else ""
+        return f"The {name} {lifeline.describe_exit(returncode)}.{hint}"
 
 
-def _is_healthy(router: Address, tls: bool) -> bool:
-    connection = http.client.HTTPConnection(*router, timeout=1)
-    if tls:  # the certificate is for a public name, and nothing secret is sent
-        trusting = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        trusting.check_hostname, trusting.verify_mode = False, ssl.CERT_NONE
-        connection = http.client.HTTPSConnection(*router, timeout=1, context=trusting)
-    with contextlib.closing(connection), contextlib.suppress(OSError, http.client.HTTPException):
-        connection.request("GET", "/health")
-        return connection.getresponse().status == 200
+def _is_stopped(child: subprocess.Popen[bytes]) -> bool:
+    with contextlib.suppress(ChildProcessError):  # it has just ended
+        return bool(os.waitid(os.P_PID, child.pid, os.WSTOPPED | os.WNOHANG | os.WNOWAIT))
     return False
 
 
@@ -111,12 +139,11 @@ class PrivateMesh:
             {"serve": [*arguments, *ports, f"--scheduler-port={scheduler.port}"]},
             {API_KEY_VARIABLE: self.api_key},
             stderr=childs_end,
-            stop_seconds=4 * _STOP_SECONDS,
         )
         try:
             with open(childs_end, "wb"):
                 self._services.__enter__()
-            self._services.wait_until_ready(self.http)
+            self._services.wait_until_ready()
         except OperatorError as error:
             self.close()
             errors = [line[7:] for line in self._last_lines if line.startswith("Error: ")]

@@ -172,7 +172,7 @@ def test_a_batch_waits_for_a_mesh_that_loses_its_worker(tied_model, tmp_path):
     out = tmp_path / "out.jsonl"
     with Mesh() as mesh:
         mesh.start("scheduler", tied_model)
-        mesh.start("router")
+        mesh.start("router", "--recovery-timeout=0")
         worker = mesh.start("worker")
         mesh.wait_until_ready()
         with Service("batch", source, "-o", out, "--concurrency=2", at(mesh)) as batch:

@@ -4,7 +4,6 @@ import asyncio
 import json
 import shutil
 import ssl
-import subprocess
 
 import openai
 import psutil
@@ -19,11 +18,11 @@ from shardmesh import (
     UnavailableError,
 )
 from tests.support import chats
+from tests.support.certificates import make_certificate
 from tests.support.checkpoints import sentencepiece_tokenizer
 from tests.support.mesh import WITH_TOKEN, greedy, serving
 from tests.support.processes import PATIENCE, refusal, run
 
-pytestmark = pytest.mark.skipif(not shutil.which("openssl"), reason="openssl is not installed")
 KEY, ORIGIN = "a key of the tests", "https://app.example"
 
 
@@ -35,20 +34,16 @@ def folder(tmp_path_factory, untied_model):
     tokenizer.chat_template = chats.template("[TOOL_CALLS]", chats.THINKING)
     tokenizer.save_pretrained(folder)
     (folder / "generation_config.json").write_text('{"top_k": 1, "temperature": 7}')
-    subject = ["-subj", "/CN=localhost", "-addext", "subjectAltName=IP:127.0.0.1"]
-    files = ["-keyout", folder / "key.pem", "-out", folder / "cert.pem"]
-    command = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", *subject, *files]
-    subprocess.run(command, check=True, capture_output=True, timeout=PATIENCE)
-    return folder
+    return make_certificate(folder)
 
 
 @pytest.fixture(scope="module")
 def mesh(folder):
-    flags = [f"--ssl-certfile={folder}/cert.pem", f"--ssl-keyfile={folder}/key.pem"]
+    flags = [f"--ssl-certfile={folder}/tls.crt", f"--ssl-keyfile={folder}/tls.key"]
     flags += [f'--allowed-origins=["{ORIGIN}"]', "--enable-auto-tool-choice"]
     with (
         serving(folder, *flags, env=WITH_TOKEN | {"SHARDMESH_API_KEY": KEY}) as mesh,
-        Client(mesh.grpc, api_key=KEY, tls=folder / "cert.pem") as mesh.client,
+        Client(mesh.grpc, api_key=KEY, tls=folder / "tls.crt") as mesh.client,
     ):
         yield mesh
         assert KEY not in mesh.serve.log
@@ -56,7 +51,7 @@ def mesh(folder):
 
 @pytest.fixture(scope="module")
 def web(mesh, folder):
-    trusting = ssl.create_default_context(cafile=folder / "cert.pem")
+    trusting = ssl.create_default_context(cafile=folder / "tls.crt")
     url = f"https://127.0.0.1:{mesh.http_port}"
     with openai.DefaultHttpxClient(base_url=url, verify=trusting, trust_env=False) as web:
         yield web
@@ -75,7 +70,7 @@ def test_only_health_needs_no_key(mesh, folder, web, client):
     for path in ("/v1/completions", "/tokenize", "/detokenize"):
         assert web.post(path, headers={"authorization": b"Bearer \xff"}).status_code == 401
 
-    with Client(mesh.grpc, api_key="other", tls=folder / "cert.pem") as stranger:
+    with Client(mesh.grpc, api_key="other", tls=folder / "tls.crt") as stranger:
         stranger.wait_until_ready(timeout=PATIENCE)
         for call in (stranger.generate, stranger.tokenize, lambda p: list(stranger.stream(p))):
             with pytest.raises(AuthenticationError):
@@ -97,11 +92,11 @@ def test_a_client_that_cannot_verify_the_router_gets_nothing(mesh, tls):
 
 def test_the_async_client_and_the_commands_take_tls_and_the_key(mesh, folder, tmp_path):
     async def ask():
-        async with AsyncClient(mesh.grpc, api_key=KEY, tls=folder / "cert.pem") as client:
+        async with AsyncClient(mesh.grpc, api_key=KEY, tls=folder / "tls.crt") as client:
             return await client.detokenize(await client.tokenize("the é"))
 
     assert asyncio.run(ask()) == "<s> the é"
-    env = {"SHARDMESH_API_KEY": KEY, "SHARDMESH_SSL_CA_CERTS": str(folder / "cert.pem")}
+    env = {"SHARDMESH_API_KEY": KEY, "SHARDMESH_SSL_CA_CERTS": str(folder / "tls.crt")}
     assert (
         run("chat", f"--router={mesh.grpc}", "--max-tokens=2", env=env, input="a").returncode == 0
     )
@@ -117,7 +112,7 @@ def test_the_async_client_and_the_commands_take_tls_and_the_key(mesh, folder, tm
 
 def test_a_key_or_certificate_that_cannot_work_is_refused(folder):
     assert "--api-key must be" in refusal("router", "--api-key=")
-    assert "matching pair" in refusal("router", f"--ssl-certfile={folder}/cert.pem")
+    assert "matching pair" in refusal("router", f"--ssl-certfile={folder}/tls.crt")
 
 
 def test_only_the_named_pages_may_call_from_a_browser(web):
@@ -166,7 +161,7 @@ def test_a_final_message_is_continued(mesh):
 
 def test_reasoning_stays_free_and_is_split_from_a_structured_answer(mesh, client):
     closer = mesh.client.tokenize("</think>", add_special_tokens=False)[-1]
-    settings = {"seed": 1, "top_k": 0, "max_tokens": 2000, "logit_bias": {closer: 2}}
+    settings = {"seed": 1, "top_k": 0, "max_tokens": 2000, "logit_bias": {closer: -1}}
     thinking = {"chat_template_kwargs": {"think": True}}
     params = SamplingParams(
         structured_outputs=StructuredOutputsParams(regex="[0-9]{4}"), **settings

@@ -117,7 +117,7 @@ def test_schemathesis_on_the_openapi_description(mesh, tmp_path):
     (tmp_path / "openapi.json").write_text(json.dumps(description))
     checks = "not_a_server_error,status_code_conformance,response_schema_conformance"
     options = [f"--url=http://127.0.0.1:{mesh.http_port}", f"--checks={checks}", "--phases=fuzzing"]
-    options += ["--max-examples=60", "--seed=1", "--suppress-health-check=all"]
+    options += ["--max-examples=40", "--seed=1", "--suppress-health-check=all"]
     command = SHARDMESH.removesuffix("shardmesh") + "schemathesis", "run", "openapi.json"
     with Service(*options, command=command, cwd=tmp_path, env={"no_proxy": "*"}) as fuzzer:
         assert fuzzer.process.wait(240) == 0

@@ -133,7 +133,7 @@ def test_llm_in_a_running_event_loop_gives_results_in_order_and_frees_all(mesh, 
             mesh.client.chat(QUESTION, greedy(5)).text
         ] * 2
 
-        many = [[number % 300, number // 300] for number in range(5000)]  # more than a queue holds
+        many = [[number % 300, number // 300] for number in range(4400)]  # more than a queue holds
         outputs = llm.generate(many, SamplingParams(max_tokens=1), use_tqdm=False)
         assert [one.prompt_token_ids for one in outputs] == many
         with pytest.raises(InvalidRequestError, match="index is 1"):

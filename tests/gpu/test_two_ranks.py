@@ -5,7 +5,6 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from shardmesh import UnavailableError
 from tests.gpu.device import ON_GPU
 from tests.gpu.meshes import ENGINE, VISIBLE_GPUS, launch
 from tests.support.mesh import Mesh, greedy
@@ -46,10 +45,9 @@ def test_two_ranks_match_transformers(mesh, tied_model):
 @pytest.mark.hardware
 def test_a_rank_that_dies_does_not_leave_its_peer_waiting_in_a_graph(mesh):
     expected = mesh.client.generate([5], greedy(5)).token_ids
-    chunks = mesh.client.stream([5], greedy(4000), timeout=60)
-    next(chunks)
+    chunks = mesh.client.stream([5], greedy(2000), timeout=150)
+    count = len(next(chunks).token_ids)
     psutil.Process(mesh.group().ranks[1].pid).kill()
-    with pytest.raises(UnavailableError, match="rank-crashed"):
-        list(chunks)
-    mesh.wait_until_ready()
+    assert count + sum(len(chunk.token_ids) for chunk in chunks) == 2000
+    assert mesh.group().epoch == 2
     assert mesh.client.generate([5], greedy(5)).token_ids == expected

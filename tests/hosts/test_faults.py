@@ -23,7 +23,8 @@ def place():
 
 @pytest.fixture(scope="module")
 def running(place, tied_model):
-    with place.cluster(tied_model) as cluster:
+    # Its requests get a diagnosis at once. test_partitions.py has those that wait.
+    with place.cluster(tied_model, {"SHARDMESH_RECOVERY_TIMEOUT": "0"}) as cluster:
         yield cluster
 
 

@@ -97,7 +97,7 @@ def test_penalties(mesh, tied_model, repetition, presence, frequency):
         counts = torch.tensor(answer[:position], dtype=torch.long).bincount(minlength=VOCABULARY)
         row = repeat(torch.tensor([prompt + answer[:position]]), row[None])[0]
         row = row - frequency * counts - presence * (counts > 0)
-        assert row.max() - row[answer[position]] <= TOLERANCE
+        assert row[: len(tokenizer_of(tied_model))].max() - row[answer[position]] <= TOLERANCE
 
 
 @pytest.mark.parametrize(
@@ -112,7 +112,8 @@ def test_penalties(mesh, tied_model, repetition, presence, frequency):
 )
 def test_filters_decide_which_tokens_are_drawn(mesh, tied_model, settings, may_be_drawn):
     prompt = [9, 10, 11]
-    allowed = may_be_drawn(logits_of(tied_model, prompt, [0])[0].softmax(0))
+    logits = logits_of(tied_model, prompt, [0])[0, : len(tokenizer_of(tied_model))]
+    allowed = may_be_drawn(logits.softmax(0))
     drawn = {
         mesh.client.generate(prompt, SamplingParams(max_tokens=1, seed=n, **settings)).token_ids[0]
         for n in range(200)

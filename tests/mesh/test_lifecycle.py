@@ -1,5 +1,6 @@
 """Starting in any order, failing with a cause, and stopping without a trace."""
 
+import contextlib
 import os
 import signal
 import socket
@@ -13,13 +14,14 @@ import pytest
 from shardmesh import UnavailableError
 from shardmesh_common.channels import CHANNEL_OPTIONS
 from shardmesh_protos.v1.dispatch_pb2_grpc import DispatchStub
-from tests.support.mesh import ENDLESS, Mesh, greedy, serving
+from tests.support.mesh import ENDLESS, Mesh, serving
 from tests.support.processes import SHARDMESH, eventually, is_running
+from tests.support.streams import Streams
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=repr)
 def test_stopping_serve_in_the_middle_of_a_stream_leaves_nothing(tied_model, tmp_path, number):
-    with serving(tied_model, "-tp", 2, env={"TMPDIR": str(tmp_path)}) as mesh:
+    with serving(tied_model, "-tp", 2, "--drain-timeout=1", env={"TMPDIR": str(tmp_path)}) as mesh:
         chunks = mesh.client.stream("hi", ENDLESS)
         next(chunks)
         family = mesh.serve.family()
@@ -75,57 +77,28 @@ def test_services_start_in_any_order_and_the_scheduler_may_restart(tied_model):
 
         mesh.start("worker")
         mesh.wait_until_ready()
-        answer = mesh.client.generate("hi", greedy(20)).token_ids
-        chunks = mesh.client.stream("hi", ENDLESS)
-        next(chunks)
-        scheduler.process.kill()
-        with pytest.raises(UnavailableError, match="No scheduler answers"):
-            list(chunks)
-
-        mesh.start("scheduler", tied_model, "-tp", 2)
-        mesh.wait_until_ready()
-        assert mesh.client.generate("hi", greedy(20)).token_ids == answer
+        with Streams(mesh.client) as streams:
+            streams.go_on()
+            scheduler.process.kill()
+            eventually(lambda: "No scheduler answers" in mesh.http("/health")[1], "the reason")
+            mesh.start("scheduler", tied_model, "-tp", 2)
+            mesh.wait_until_ready()
+            streams.go_on()
 
 
-@pytest.mark.parametrize(
-    ("number", "cause"),
-    [(signal.SIGKILL, "killed by SIGKILL"), (signal.SIGSTOP, "stopped answering")],
-    ids=["killed", "frozen"],
-)
-def test_a_lost_rank_is_named_and_its_group_forms_again(tied_model, number, cause):
-    with serving(tied_model, "-tp", 2) as mesh:
-        answer = mesh.client.generate("hi", greedy(20)).token_ids
-        chunks = mesh.client.stream("hi", ENDLESS, timeout=60)
-        next(chunks)
-        victim = psutil.Process(mesh.group().ranks[1].pid)
-        victim.send_signal(number)
-        with pytest.raises(UnavailableError, match=f"pid {victim.pid} .*{cause}"):
-            list(chunks)
-
-        eventually(lambda: mesh.http("/health")[0] == 200, "a new group")
-        assert not is_running(victim)
-        assert mesh.client.generate("hi", greedy(20)).token_ids == answer
-
-
-def test_spare_ranks_form_a_second_group_that_shares_the_load(tied_model):
-    with Mesh() as mesh:
-        mesh.start("scheduler", tied_model)
-        mesh.start("router")
-        mesh.start("worker", "--ranks", 2)
-        eventually(lambda: [g.state for g in mesh.status().groups] == ["serving"] * 2, "groups")
-        mesh.wait_until_ready()
-        streams = [mesh.client.stream("hi", ENDLESS) for _ in range(4)]
-        for stream in streams:
-            next(stream)
-        assert [group.running for group in mesh.status().groups] == [2, 2]
-
-
-def test_serve_ends_when_one_of_its_services_does(tied_model):
+def test_serve_ends_when_a_service_keeps_dying(tied_model):
     with serving(tied_model) as mesh:
+
+        def kill_the_worker():
+            for child in mesh.serve.process.children():
+                with contextlib.suppress(psutil.Error):
+                    if "worker" in child.cmdline():
+                        child.kill()
+            return mesh.serve.process.poll() is not None
+
         family = mesh.serve.family()
-        psutil.Process(mesh.status().scheduler.pid).kill()
-        assert mesh.serve.process.wait(30) == 1
-        assert "The scheduler was killed" in mesh.serve.log
+        eventually(kill_the_worker, "serve to give up")
+        assert (mesh.serve.process.returncode, "restarts in" in mesh.serve.log) == (1, True)
         eventually(lambda: not any(map(is_running, family)), "all processes to end", seconds=15)
 
 

@@ -171,12 +171,13 @@ def bridge(switch, members):
 class Cluster(Mesh):
     """A scheduler and a router on one host, which the tests reach as they do a local mesh."""
 
-    def __init__(self, host, model, *flags, listen="0.0.0.0:50052", env=None):
+    def __init__(self, host, model, *flags, listen="0.0.0.0:50052", routed_to=None, env=None):
         super().__init__()
         for port, as_port in zip((8000, 50051, 50052), self.ports, strict=True):
             self._exits.enter_context(host.published(port, as_port))
         self.scheduling = self.on(host, "scheduler", model, *flags, f"--listen={listen}", env=env)
-        self.on(host, "router", f"--scheduler={host.name}:50052", env=env)
+        cells = routed_to or f"{host.name}:50052"
+        self.routing = self.on(host, "router", f"--scheduler={cells}", env=env)
 
     def on(self, host, *arguments, env=None):
         return self._exits.enter_context(host.service(*arguments, env=env))

@@ -24,9 +24,9 @@ class Site:
     b: Host
     hop: Host
 
-    def cluster(self, model):
+    def cluster(self, model, env=None):
         """All but the worker of node-b."""
-        cluster = Cluster(self.a, model, "-tp", 2, listen=SCHEDULER, env=PROXIES)
+        cluster = Cluster(self.a, model, "-tp", 2, listen=SCHEDULER, env=PROXIES | (env or {}))
         cluster.worker_a = cluster.on(self.a, "worker", "--scheduler", SCHEDULER, env=PROXIES)
         return cluster
 

@@ -14,6 +14,7 @@ from shardmesh_protos.v1.inference_pb2 import FINISH_REASON_STOP
 from shardmesh_router.answer import Answer, EncodedPrompt
 from shardmesh_router.chat.forms import HERMES, LATER_MISTRAL, LLAMA3, MISTRAL, ReasoningForm
 from shardmesh_router.chat.markup import Markup, MarkupReader
+from shardmesh_router.errors import Invalid
 from shardmesh_router.grammar.recipes import recipe_for
 from shardmesh_router.grammar.trial import assembled
 from shardmesh_router.model import Model
@@ -223,3 +224,11 @@ def test_a_template_that_knows_no_tools_still_shows_them_to_the_model(tmp_path):
     for part in ("Be brief.", "The time of day.", "Zürich", "noon", '"arguments": {"a": 1}'):
         assert part in prompt
     assert markup.calls == HERMES
+
+
+def test_a_template_cannot_leave_its_sandbox(tmp_path):
+    model = model_with(
+        "{{ messages.__class__.__base__.__subclasses__() }}", byte_level_tokenizer(), tmp_path
+    )
+    with pytest.raises(Invalid, match="unsafe"):
+        model.template(validate(Chat, {"messages": chats.QUESTION}))

@@ -36,6 +36,8 @@ class Simulation:
             return None
         assert sum(chunk.length for chunk in plan.chunks) <= self.limits.step_tokens
         assert len(plan.chunks) <= len(self.planner.running) <= self.limits.sequences
+        if any(chunk.sequence.runs_alone for chunk in plan.chunks):
+            assert len(self.planner.running) == 1
         for released in plan.released_ids:
             del self.on_rank[released]
         self.on_rank |= {one.id: (list(one.tokens), []) for one in plan.admitted}
@@ -82,6 +84,7 @@ def random_request(chance):
 
 def random_options(chance):
     options = [{}, {}, {"priority": -1}, {"priority": 3}, {"salt": "x"}, {"scores_prompt": True}]
+    options += [{"client": 1}, {"client": 2, "priority": 1}]
     return chance.choice(options)
 
 
@@ -168,4 +171,26 @@ def test_a_low_priority_number_starts_first_and_is_preempted_last():
     while not planner.preemptions:
         simulation.apply()
         simulation.plan()
-    assert (list(planner.running), planner.waiting[0]) == ([urgent.id], first)
+    assert (list(planner.running), next(iter(planner.waiting))) == ([urgent.id], first)
+
+
+def order_of_starts(sequences, seats):
+    simulation, order = Simulation(Limits(100, seats, 64)), []
+    for sequence in sequences:
+        simulation.planner.add(sequence)
+    while len(order) < len(sequences):
+        plan = simulation.plan()
+        order += [one.id for one in plan.admitted] if plan else []
+        simulation.apply()
+    return order
+
+
+def test_urgent_requests_overtake_an_older_one_only_so_often():
+    sequences = [Sequence(id, [1], 1, priority=-id) for id in range(20)]
+    assert order_of_starts(sequences, seats=1)[:9] == [19, 18, 17, 16, 15, 14, 13, 0, 12]
+
+
+def test_clients_get_equal_seats_whatever_their_priorities_and_numbers():
+    flood = [Sequence(id, [1], 5, priority=-9) for id in range(10)]
+    modest = [Sequence(id, [1], 5, client=1) for id in (10, 11)]
+    assert order_of_starts(flood + modest, seats=4)[:4] == [0, 10, 1, 11]

@@ -17,9 +17,9 @@ _COMPLETIONS, _CHAT = "/v1/completions", "/v1/chat/completions"
 _PASSED_ON = {
     *(field.name for field in dataclasses.fields(SamplingParams)),
     *ChatOptions.__optional_keys__,
-    *("prompt", "messages", "max_completion_tokens", "top_logprobs", "response_format"),
+    *("model", "prompt", "messages", "max_completion_tokens", "top_logprobs", "response_format"),
 }
-_TEXT_FIELDS = {"prompt", "stop", "cache_salt"}
+_TEXT_FIELDS = {"model", "prompt", "stop", "cache_salt"}
 _MOST_NOTICES = 20
 
 Json = dict[str, Any]

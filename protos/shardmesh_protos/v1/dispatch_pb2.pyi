@@ -138,19 +138,31 @@ class Submission(_message.Message):
     TRACE_CONTEXT_FIELD_NUMBER: _builtins.int
     CACHE_SALT_FIELD_NUMBER: _builtins.int
     GRAMMAR_FIELD_NUMBER: _builtins.int
+    GENERATED_FIELD_NUMBER: _builtins.int
+    IS_RESUMED_FIELD_NUMBER: _builtins.int
+    TOKENS_ALONE_FIELD_NUMBER: _builtins.int
+    CLIENT_FIELD_NUMBER: _builtins.int
     request_id: _builtins.int
     """Unique on this stream."""
     max_tokens: _builtins.int
-    """The most tokens to generate."""
+    """The most tokens that are still to be generated."""
     priority: _builtins.int
     """Lower numbers go first."""
     cache_salt: _builtins.str
     """Only requests with the same salt share KV blocks."""
     grammar: _builtins.str
     """In llguidance's own format, and known to compile quickly. Empty if there is none."""
+    generated: _builtins.int
+    """How many of `token_ids` were generated, before the request was interrupted or paused."""
+    is_resumed: _builtins.bool
+    """It was accepted once, so a full queue does not refuse it."""
+    tokens_alone: _builtins.int
+    """It is suspected of crashes, and has its group to itself for this many tokens."""
+    client: _builtins.int
+    """Stands for the API key. Clients get equal shares."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """The prompt."""
+        """The prompt, and then what has been generated."""
 
     @_builtins.property
     def sampling(self) -> _tokens_pb2.Sampling:
@@ -171,10 +183,14 @@ class Submission(_message.Message):
         trace_context: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         cache_salt: _builtins.str = ...,
         grammar: _builtins.str = ...,
+        generated: _builtins.int = ...,
+        is_resumed: _builtins.bool = ...,
+        tokens_alone: _builtins.int = ...,
+        client: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "grammar", b"grammar", "max_tokens", b"max_tokens", "priority", b"priority", "request_id", b"request_id", "sampling", b"sampling", "token_ids", b"token_ids", "trace_context", b"trace_context"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "client", b"client", "generated", b"generated", "grammar", b"grammar", "is_resumed", b"is_resumed", "max_tokens", b"max_tokens", "priority", b"priority", "request_id", b"request_id", "sampling", b"sampling", "token_ids", b"token_ids", "tokens_alone", b"tokens_alone", "trace_context", b"trace_context"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -333,12 +349,15 @@ class Readiness(_message.Message):
     REASON_FIELD_NUMBER: _builtins.int
     MAX_MODEL_LEN_FIELD_NUMBER: _builtins.int
     DIAGNOSIS_FIELD_NUMBER: _builtins.int
+    GROUPS_FIELD_NUMBER: _builtins.int
     ready: _builtins.bool
     """At least one group is serving."""
     reason: _builtins.str
     """If not, why, and what to do."""
     max_model_len: _builtins.int
     """The most tokens that a prompt and its answer may have together."""
+    groups: _builtins.int
+    """How many groups serve."""
     @_builtins.property
     def diagnosis(self) -> _inference_pb2.Diagnosis:
         """The first fault that `reason` tells of, if any."""
@@ -350,10 +369,11 @@ class Readiness(_message.Message):
         reason: _builtins.str = ...,
         max_model_len: _builtins.int = ...,
         diagnosis: _inference_pb2.Diagnosis | None = ...,
+        groups: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["diagnosis", b"diagnosis"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["diagnosis", b"diagnosis", "max_model_len", b"max_model_len", "ready", b"ready", "reason", b"reason"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["diagnosis", b"diagnosis", "groups", b"groups", "max_model_len", b"max_model_len", "ready", b"ready", "reason", b"reason"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -367,15 +387,13 @@ class RequestUpdate(_message.Message):
 
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     TOKEN_FIELD_NUMBER: _builtins.int
-    UNAVAILABLE_FIELD_NUMBER: _builtins.int
+    INTERRUPTION_FIELD_NUMBER: _builtins.int
     OVERLOADED_FIELD_NUMBER: _builtins.int
     FINISH_REASON_FIELD_NUMBER: _builtins.int
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
     PROMPT_SCORES_FIELD_NUMBER: _builtins.int
     request_id: _builtins.int
     """As in the submission."""
-    unavailable: _builtins.str
-    """The request ended because no group could serve it; the text says why."""
     overloaded: _builtins.str
     """The request was refused because the queue is full."""
     finish_reason: _inference_pb2.FinishReason.ValueType
@@ -387,6 +405,10 @@ class RequestUpdate(_message.Message):
         """The next token."""
 
     @_builtins.property
+    def interruption(self) -> Global___Interruption:
+        """The scheduler has dropped the request. Its router submits it again, here or elsewhere."""
+
+    @_builtins.property
     def prompt_scores(self) -> _containers.RepeatedCompositeFieldContainer[_tokens_pb2.SampledToken]:
         """With the first token, if asked for: every token of the prompt but the first."""
 
@@ -395,18 +417,44 @@ class RequestUpdate(_message.Message):
         *,
         request_id: _builtins.int = ...,
         token: _tokens_pb2.SampledToken | None = ...,
-        unavailable: _builtins.str = ...,
+        interruption: Global___Interruption | None = ...,
         overloaded: _builtins.str = ...,
         finish_reason: _inference_pb2.FinishReason.ValueType = ...,
         cached_tokens: _builtins.int = ...,
         prompt_scores: _abc.Iterable[_tokens_pb2.SampledToken] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["event", b"event", "overloaded", b"overloaded", "token", b"token", "unavailable", b"unavailable"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["event", b"event", "interruption", b"interruption", "overloaded", b"overloaded", "token", b"token"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "event", b"event", "finish_reason", b"finish_reason", "overloaded", b"overloaded", "prompt_scores", b"prompt_scores", "request_id", b"request_id", "token", b"token", "unavailable", b"unavailable"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "event", b"event", "finish_reason", b"finish_reason", "interruption", b"interruption", "overloaded", b"overloaded", "prompt_scores", b"prompt_scores", "request_id", b"request_id", "token", b"token"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_event: _TypeAlias = _typing.Literal["token", "unavailable", "overloaded"]  # noqa: Y015
+    _WhichOneofReturnType_event: _TypeAlias = _typing.Literal["token", "interruption", "overloaded"]  # noqa: Y015
     _WhichOneofArgType_event: _TypeAlias = _typing.Literal["event", b"event"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_event) -> _WhichOneofReturnType_event | None: ...
 
 Global___RequestUpdate: _TypeAlias = RequestUpdate  # noqa: Y015
+
+@_typing.final
+class Interruption(_message.Message):
+    """Why a request was dropped."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REASON_FIELD_NUMBER: _builtins.int
+    IS_SUSPECT_FIELD_NUMBER: _builtins.int
+    reason: _builtins.str
+    """The diagnosis."""
+    is_suspect: _builtins.bool
+    """It was running when a rank failed, so it may be the cause."""
+    def __init__(
+        self,
+        *,
+        reason: _builtins.str = ...,
+        is_suspect: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["is_suspect", b"is_suspect", "reason", b"reason"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Interruption: _TypeAlias = Interruption  # noqa: Y015

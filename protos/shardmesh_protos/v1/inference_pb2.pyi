@@ -60,7 +60,7 @@ class GenerateRequest(_message.Message):
     PROMPTS_FIELD_NUMBER: _builtins.int
     PARAMS_FIELD_NUMBER: _builtins.int
     model: _builtins.str
-    """The served model's name. Empty means whichever model is served; another name is NOT_FOUND."""
+    """The served model's name. It may be empty if only one is served. An unknown one is NOT_FOUND."""
     prompt: _builtins.str
     """Plain text. The tokenizer adds its special tokens, such as the beginning of text."""
     @_builtins.property

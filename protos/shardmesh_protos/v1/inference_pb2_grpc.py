@@ -30,8 +30,10 @@ class InferenceStub:
 
     Bad input fails with INVALID_ARGUMENT before any response is sent. The message starts with the
     field's name, which is also in the trailing metadata as `shardmesh-field`. UNAVAILABLE says why
-    the mesh is not serving, and RESOURCE_EXHAUSTED that its queue is full. A router with an API key
-    wants the metadata `authorization: Bearer KEY`, and otherwise answers UNAUTHENTICATED.
+    the mesh is not serving, and RESOURCE_EXHAUSTED that its queue is full; the metadata
+    `grpc-retry-pushback-ms` then says when to try again. FAILED_PRECONDITION refuses a request that
+    keeps crashing ranks. A router with an API key wants the metadata `authorization: Bearer KEY`,
+    and otherwise answers UNAUTHENTICATED.
     """
 
     def __init__(self, channel):
@@ -72,8 +74,10 @@ class InferenceServicer:
 
     Bad input fails with INVALID_ARGUMENT before any response is sent. The message starts with the
     field's name, which is also in the trailing metadata as `shardmesh-field`. UNAVAILABLE says why
-    the mesh is not serving, and RESOURCE_EXHAUSTED that its queue is full. A router with an API key
-    wants the metadata `authorization: Bearer KEY`, and otherwise answers UNAUTHENTICATED.
+    the mesh is not serving, and RESOURCE_EXHAUSTED that its queue is full; the metadata
+    `grpc-retry-pushback-ms` then says when to try again. FAILED_PRECONDITION refuses a request that
+    keeps crashing ranks. A router with an API key wants the metadata `authorization: Bearer KEY`,
+    and otherwise answers UNAUTHENTICATED.
     """
 
     def Generate(self, request, context):
@@ -155,8 +159,10 @@ class Inference:
 
     Bad input fails with INVALID_ARGUMENT before any response is sent. The message starts with the
     field's name, which is also in the trailing metadata as `shardmesh-field`. UNAVAILABLE says why
-    the mesh is not serving, and RESOURCE_EXHAUSTED that its queue is full. A router with an API key
-    wants the metadata `authorization: Bearer KEY`, and otherwise answers UNAUTHENTICATED.
+    the mesh is not serving, and RESOURCE_EXHAUSTED that its queue is full; the metadata
+    `grpc-retry-pushback-ms` then says when to try again. FAILED_PRECONDITION refuses a request that
+    keeps crashing ranks. A router with an API key wants the metadata `authorization: Bearer KEY`,
+    and otherwise answers UNAUTHENTICATED.
     """
 
     @staticmethod

@@ -31,8 +31,10 @@ class InferenceStub:
 
     Bad input fails with INVALID_ARGUMENT before any response is sent. The message starts with the
     field's name, which is also in the trailing metadata as `shardmesh-field`. UNAVAILABLE says why
-    the mesh is not serving, and RESOURCE_EXHAUSTED that its queue is full. A router with an API key
-    wants the metadata `authorization: Bearer KEY`, and otherwise answers UNAUTHENTICATED.
+    the mesh is not serving, and RESOURCE_EXHAUSTED that its queue is full; the metadata
+    `grpc-retry-pushback-ms` then says when to try again. FAILED_PRECONDITION refuses a request that
+    keeps crashing ranks. A router with an API key wants the metadata `authorization: Bearer KEY`,
+    and otherwise answers UNAUTHENTICATED.
     """
 
     @_typing.overload
@@ -61,8 +63,10 @@ class InferenceAsyncStub(InferenceStub):
 
     Bad input fails with INVALID_ARGUMENT before any response is sent. The message starts with the
     field's name, which is also in the trailing metadata as `shardmesh-field`. UNAVAILABLE says why
-    the mesh is not serving, and RESOURCE_EXHAUSTED that its queue is full. A router with an API key
-    wants the metadata `authorization: Bearer KEY`, and otherwise answers UNAUTHENTICATED.
+    the mesh is not serving, and RESOURCE_EXHAUSTED that its queue is full; the metadata
+    `grpc-retry-pushback-ms` then says when to try again. FAILED_PRECONDITION refuses a request that
+    keeps crashing ranks. A router with an API key wants the metadata `authorization: Bearer KEY`,
+    and otherwise answers UNAUTHENTICATED.
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
@@ -87,8 +91,10 @@ class InferenceServicer(metaclass=_abc_1.ABCMeta):
 
     Bad input fails with INVALID_ARGUMENT before any response is sent. The message starts with the
     field's name, which is also in the trailing metadata as `shardmesh-field`. UNAVAILABLE says why
-    the mesh is not serving, and RESOURCE_EXHAUSTED that its queue is full. A router with an API key
-    wants the metadata `authorization: Bearer KEY`, and otherwise answers UNAUTHENTICATED.
+    the mesh is not serving, and RESOURCE_EXHAUSTED that its queue is full; the metadata
+    `grpc-retry-pushback-ms` then says when to try again. FAILED_PRECONDITION refuses a request that
+    keeps crashing ranks. A router with an API key wants the metadata `authorization: Bearer KEY`,
+    and otherwise answers UNAUTHENTICATED.
     """
 
     @_abc_1.abstractmethod

@@ -20,7 +20,7 @@ from shardmesh_router.openai_api import bodies
 from shardmesh_router.openai_api.replies import ChatReply, CompletionReply, Reply, error_object
 from shardmesh_router.openai_api.responses import AnswerResponse, error_response
 from shardmesh_router.openai_api.schema import ERROR_RESPONSES, add_bodies, taking
-from shardmesh_router.request import MAX_REQUEST_BYTES, Json, validate
+from shardmesh_router.request import MAX_REQUEST_BYTES, Caller, Json, validate
 
 _BODY_SECONDS = 60
 
@@ -35,8 +35,8 @@ def create_app(engine: Engine, access: Access) -> fastapi.FastAPI:
         # Its own spans would make a second trace of each request, and one of each health check.
         telemetry={"exclude": lambda _: True},
     )
-    _add_generation(app, engine)
-    _add_tokenizer(app, engine)
+    _add_generation(app, engine, access)
+    _add_tokenizer(app, engine, access)
     _add_facts(app, engine)
     add_bodies(app)
 
@@ -49,7 +49,7 @@ def create_app(engine: Engine, access: Access) -> fastapi.FastAPI:
         content = error_object(error.detail, Invalid.kind)
         return JSONResponse(content, error.status_code, error.headers)
 
-    if access.api_key:
+    if access.api_keys:
         app.add_middleware(_requiring_key, access)
     if access.allowed_origins:  # outermost, since a browser asks without the key
         app.add_middleware(
@@ -58,76 +58,81 @@ def create_app(engine: Engine, access: Access) -> fastapi.FastAPI:
     return app
 
 
-def _add_generation(app: fastapi.FastAPI, engine: Engine) -> None:
+def _add_generation(app: fastapi.FastAPI, engine: Engine, access: Access) -> None:
     def answer(
-        http: fastapi.Request, body: bodies.CompletionBody | bodies.ChatBody, kind: type[Reply]
+        caller: Caller, body: bodies.CompletionBody | bodies.ChatBody, kind: type[Reply]
     ) -> fastapi.Response:
-        reply = kind(engine.model(body.model).card.name, body)
-        pieces = engine.stream(body.request(), reply.id, http.headers)
+        reply = kind(engine.cells.model(body.model).card.name, body)
+        pieces = engine.stream(body.request(), reply.id, caller)
         return AnswerResponse(pieces, reply, stream=body.stream)
 
     @app.post("/v1/completions", openapi_extra=taking(bodies.CompletionBody, streams=True))
     async def completions(http: fastapi.Request) -> fastapi.Response:
         """Continue one prompt or several."""
-        body = validate(bodies.CompletionBody, await _read_json(http))
-        return answer(http, body, CompletionReply)
+        data, caller = await _receive(http, access)
+        body = validate(bodies.CompletionBody, data)
+        return answer(caller, body, CompletionReply)
 
     @app.post("/v1/chat/completions", openapi_extra=taking(bodies.ChatBody, streams=True))
     async def chat_completions(http: fastapi.Request) -> fastapi.Response:
         """Answer a conversation."""
-        body = validate(bodies.ChatBody, await _read_json(http))
-        source = engine.model(body.model).template.source
+        data, caller = await _receive(http, access)
+        body = validate(bodies.ChatBody, data)
+        source = engine.cells.model(body.model).template.source
         if body.reasoning_effort and "reasoning_effort" not in source:
             raise Invalid("This model's chat template has no use for it.", "reasoning_effort")
-        return answer(http, body, ChatReply)
+        return answer(caller, body, ChatReply)
 
 
-def _add_tokenizer(app: fastapi.FastAPI, engine: Engine) -> None:
+def _add_tokenizer(app: fastapi.FastAPI, engine: Engine, access: Access) -> None:
     @app.post("/tokenize", openapi_extra=taking(bodies.TokenizeTextBody, bodies.TokenizeChatBody))
     async def tokenize(http: fastapi.Request) -> fastapi.Response:
         """The token ids that a text or a conversation becomes as a prompt."""
-        data = await _read_json(http)
+        data, caller = await _receive(http, access)
         body: bodies.TokenizeChatBody | bodies.TokenizeTextBody
         if isinstance(data, dict) and data.get("messages") is not None:
             body = validate(bodies.TokenizeChatBody, data)
         else:
             body = validate(bodies.TokenizeTextBody, data)
-        vocabulary = engine.model(body.model).vocabulary
+        vocabulary = (model := engine.cells.model(body.model)).vocabulary
         prompt = body.prompt if isinstance(body, bodies.TokenizeTextBody) else body
-        tokens = await engine.tokenize(body.model, prompt, body.add_special_tokens)
+        tokens = await engine.tokenize(model, prompt, body.add_special_tokens, caller)
         names = (
             await asyncio.to_thread(vocabulary.names, tokens) if body.return_token_strs else None
         )
-        facts = {"count": len(tokens), "max_model_len": engine.max_model_len}
+        facts = {"count": len(tokens), "max_model_len": engine.cells.max_model_len(model)}
         return JSONResponse(facts | {"tokens": tokens, "token_strs": names})
 
     @app.post("/detokenize", openapi_extra=taking(bodies.DetokenizeBody))
     async def detokenize(http: fastapi.Request) -> Json:
         """The text of token ids."""
-        body = validate(bodies.DetokenizeBody, await _read_json(http))
-        return {"prompt": await engine.detokenize(body.model, body.tokens, "tokens")}
+        data, caller = await _receive(http, access)
+        body = validate(bodies.DetokenizeBody, data)
+        model = engine.cells.model(body.model)
+        return {"prompt": await engine.detokenize(model, body.tokens, "tokens", caller)}
 
 
 def _add_facts(app: fastapi.FastAPI, engine: Engine) -> None:
     @app.get("/v1/models")
     async def models() -> Json:
-        return {"object": "list", "data": [await model("")]}
+        names = [served.card.name for served in engine.cells.models()] or [""]
+        return {"object": "list", "data": [await model(name) for name in names]}
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Json:
-        served = engine.model(name)
+        served = engine.cells.model(name)
         return {
             "id": served.card.name,
             "object": "model",
             "created": served.loaded_at,
             "owned_by": "shardmesh",
-            "max_model_len": engine.max_model_len,
+            "max_model_len": engine.cells.max_model_len(served),
         }
 
     @app.get("/health")
     async def health() -> Json:
         """200 while a request would be served. It needs no API key."""
-        engine.link.require_ready()
+        engine.require_ready()
         return {"status": "ok"}
 
     @app.get("/version")
@@ -147,7 +152,7 @@ def _requiring_key(app: ASGIApp, access: Access) -> ASGIApp:
         target = app
         try:
             if scope["path"] != "/health":
-                access.require_key(Headers(scope=scope))
+                access.client_of(Headers(scope=scope))
         except RequestError as error:
             target = error_response(error)
         await target(scope, receive, send)
@@ -155,7 +160,7 @@ def _requiring_key(app: ASGIApp, access: Access) -> ASGIApp:
     return guard
 
 
-async def _read_json(http: fastapi.Request) -> object:
+async def _receive(http: fastapi.Request, access: Access) -> tuple[object, Caller]:
     body = bytearray()
     try:
         async with asyncio.timeout(_BODY_SECONDS):
@@ -166,6 +171,7 @@ async def _read_json(http: fastapi.Request) -> object:
     except (TimeoutError, ClientDisconnect):
         raise Invalid(f"It did not arrive whole within {_BODY_SECONDS} s.", "body") from None
     try:
-        return pydantic_core.from_json(body.removeprefix(codecs.BOM_UTF8))
+        data = pydantic_core.from_json(body.removeprefix(codecs.BOM_UTF8))
     except ValueError as error:
         raise Invalid(f"It is not valid JSON in UTF-8: {error}.", "body") from None
+    return data, Caller(http.headers, access.client_of(http.headers), len(body))

@@ -1,7 +1,9 @@
 """Sends an answer over HTTP, and stops generating the moment that the client leaves."""
 
+import asyncio
 import contextlib
 import json
+import logging
 from collections.abc import AsyncGenerator
 
 from fastapi import Response
@@ -12,8 +14,9 @@ from shardmesh_common.tasks import race
 from shardmesh_router.errors import RequestError
 from shardmesh_router.openai_api.replies import Reply, error_object
 from shardmesh_router.pieces import Piece, collect, rendered
-from shardmesh_router.request import Json
+from shardmesh_router.request import READER_SECONDS, Json
 
+_log = logging.getLogger(__name__)
 _EVENT_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -22,7 +25,8 @@ _EVENT_HEADERS = [
 
 
 def error_response(error: RequestError) -> Response:
-    return JSONResponse(_described(error), error.http_status)
+    headers = {"Retry-After": str(error.retry_seconds)} if error.retry_seconds else None
+    return JSONResponse(_described(error), error.http_status, headers)
 
 
 def _described(error: RequestError) -> Json:
@@ -46,7 +50,10 @@ class AnswerResponse(Response):
                 pass
 
         async with contextlib.aclosing(self._pieces):
-            await race(self._answer(scope, receive, send), disconnection())
+            try:
+                await race(self._answer(scope, receive, send), disconnection())
+            except TimeoutError:
+                _log.warning("A stream was not read for %d s, and is cut off.", READER_SECONDS)
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
@@ -64,7 +71,8 @@ class AnswerResponse(Response):
 
     async def _send_events(self, first: Piece, send: Send) -> None:
         async def send_events(events: bytes) -> None:
-            await send({"type": "http.response.body", "body": events, "more_body": True})
+            async with asyncio.timeout(READER_SECONDS):
+                await send({"type": "http.response.body", "body": events, "more_body": True})
 
         async def events_of(piece: Piece) -> bytes:
             return await rendered([piece], lambda: _as_events(self._reply.chunks(piece)))

@@ -100,7 +100,7 @@ class Crew:
 
     async def _investigate(self) -> None:
         suspects = [rank for rank in self.ranks if rank.troubled_at]
-        witnesses = await self._examine(with_stacks=False)
+        witnesses = await self.examine(with_stacks=False)
         move_together = Stage.TRIAL <= self.stage <= Stage.WARMING
         if inquest.is_false_alarm(witnesses, move_together=move_together):
             for rank in suspects:
@@ -111,15 +111,15 @@ class Crew:
         for seconds in _AWAIT_CAUSE_SECONDS:
             if not inquest.is_clear(witnesses):
                 await asyncio.sleep(seconds)
-                witnesses = await self._examine(with_stacks=False)
+                witnesses = await self.examine(with_stacks=False)
         if not any(witness.failed_by_itself for witness in witnesses):
             # Only the stacks are taken: a rank that moves at this last moment is still the cause.
-            interrupted = await self._examine(with_stacks=True)
+            interrupted = await self.examine(with_stacks=True)
             for witness, later in zip(witnesses, interrupted, strict=True):
                 witness.state.stack = later.state.stack
         raise RankFailed(inquest.verdict(witnesses), {witness.phase for witness in witnesses})
 
-    async def _examine(self, *, with_stacks: bool) -> list[Witness]:
+    async def examine(self, *, with_stacks: bool) -> list[Witness]:
         states: dict[Seat, RankState] = {}
 
         async def ask(agent: Agent) -> None:

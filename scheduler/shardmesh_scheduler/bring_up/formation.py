@@ -2,11 +2,13 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
+from shardmesh_common.tasks import race
 from shardmesh_protos.v1 import membership_pb2 as pb
-from shardmesh_scheduler.bring_up import memory, weights
+from shardmesh_scheduler.bring_up import links, memory, weights
 from shardmesh_scheduler.bring_up.checks import Checks
 from shardmesh_scheduler.bring_up.crew import Crew, RankFailed, Stage
 from shardmesh_scheduler.bring_up.fault import Failed, Fault, for_clients, require_none
@@ -21,6 +23,8 @@ _log = logging.getLogger(__name__)
 _RECHECK_SECONDS = 2
 _LONGEST_PAUSE_SECONDS = 15
 _HOPELESS_AFTER_TRIES = 3
+_SHORT_LIFE_SECONDS = 10
+_LOOP_AFTER_SHORT_LIVES = 3
 # These may not happen again, so new ranks in the same seats are worth a few tries.
 _PASSING = ("rank-crashed", "phase-stalled", "collective-stalled", "collective-wrong")
 
@@ -37,7 +41,7 @@ class Purpose:
 
 class Formation:
     def __init__(self, crew: Crew, purpose: Purpose, on_stop: Callable[[], None]) -> None:
-        """`on_stop` is called when the group no longer serves, before its requests fail."""
+        """`on_stop` is called when the group no longer serves, before its requests move."""
         self.crew = crew
         self.checks = Checks(crew)
         self.group: Group | None = None  # while it serves
@@ -46,6 +50,8 @@ class Formation:
         self._faults: list[Fault] = []
         self._failed_in = Stage.COMPARING
         self._failed_starts = 0
+        self._short_lives = 0  # in a row
+        self._serving_since = 0.0
         self._weights: asyncio.Task[weights.Copies] | None = None
         self._weights_faults: list[Fault] = []
         self._logged_plan = False
@@ -125,7 +131,8 @@ class Formation:
                 model.max_length,
             )
         crew.enter(Stage.SERVING)
-        await crew.until(lambda: False)
+        self._serving_since = time.monotonic()
+        await race(crew.until(lambda: False), links.watch(crew, group, self.checks.endpoints))
 
     def _after(self, failed: Failed) -> float:
         """Note the faults and clear up. Returns the time to wait before the next try."""
@@ -137,20 +144,26 @@ class Formation:
         if crew.renew():
             pause = min(2**self._failed_starts - 1, _LONGEST_PAUSE_SECONDS)
             self._failed_starts += bool(faults) and crew.stage != Stage.SERVING
+        if crew.stage == Stage.SERVING:
+            is_short = time.monotonic() - self._serving_since < _SHORT_LIFE_SECONDS
+            self._short_lives = self._short_lives + 1 if is_short else 0
+            if (beyond := self._short_lives - _LOOP_AFTER_SHORT_LIVES) >= 0:
+                pause = min(2 ** min(beyond, 10), _LONGEST_PAUSE_SECONDS)
+                faults = [_in_loop(fault, self._short_lives, pause) for fault in faults]
         if self._failed_starts >= _HOPELESS_AFTER_TRIES:
             faults = [replace(f, is_final=f.is_final or f.code in _PASSING) for f in faults]
         self._faults, self._failed_in, crew.furthest = faults, crew.stage, Stage.COMPARING
         if crew.stage == Stage.SERVING:
             crew.stage = Stage.COMPARING
-        self._stop_serving(for_clients(failed.faults))
+        self._stop_serving(for_clients(failed.faults), has_crashed=isinstance(failed, RankFailed))
         crew.roster.announce()
         return pause
 
-    def _stop_serving(self, reason: str) -> None:
+    def _stop_serving(self, reason: str, *, has_crashed: bool = False) -> None:
         group, self.group = self.group, None
         if group:
             self._on_stop()
-            group.end(reason)
+            group.end(reason, has_crashed=has_crashed)
 
     async def _right_weights(self) -> weights.Copies:
         crew, pause = self.crew, _RECHECK_SECONDS
@@ -205,6 +218,14 @@ class Formation:
             config_json=purpose.model.source.config_json,
             settings=settings,
         )
+
+
+def _in_loop(fault: Fault, lives: int, pause: float) -> Fault:
+    loop = (
+        f"A group has now failed {lives} times in a row within {_SHORT_LIFE_SECONDS} s of "
+        f"serving, and starts again in {pause:.0f} s."
+    )
+    return replace(fault, message=f"{loop} {fault.message}")
 
 
 def _without_graphs(fault: Fault) -> Fault:

@@ -53,6 +53,14 @@ async def probe(agents: Sequence[Agent], kind: str) -> dict[Agent, Endpoint]:
     return endpoints
 
 
+async def confirm(endpoints: dict[Agent, Endpoint], kind: str) -> None:
+    """Raise Failed if the interfaces that are in use no longer connect their hosts."""
+    agents, offered = list(endpoints), [[one.interface] for one in endpoints.values()]
+    probes = await _dial_all(agents, offered, _CONNECT_SECONDS[-1])
+    if any(result.outcome != PROBE_OUTCOME_PASSED for result in probes.values()):
+        raise Failed(*network_faults.explain(agents, offered, probes, kind))
+
+
 async def measure(endpoints: dict[Agent, Endpoint], kind: str) -> list[pb.MeasuredLink]:
     """One pair at a time, so that each has the network to itself."""
     agents = {agent.facts.network_id: agent for agent in endpoints}.values()

@@ -3,16 +3,14 @@
 A step may be planned while earlier ones are in flight. Results are applied in order.
 """
 
-import bisect
+from collections import Counter
 from dataclasses import dataclass, field
-from operator import attrgetter
 from typing import NamedTuple
 
 from shardmesh_models.sharding import BLOCK_TOKENS, blocks_for
 from shardmesh_scheduler.core.block_pool import BlockPool
+from shardmesh_scheduler.core.queue import Queue
 from shardmesh_scheduler.core.sequence import Finish, Sequence
-
-_TURN = attrgetter("turn")
 
 
 @dataclass(frozen=True)
@@ -47,7 +45,8 @@ class Output(NamedTuple):
 class Planner:
     def __init__(self, limits: Limits) -> None:
         self.pool = BlockPool(limits.kv_blocks)
-        self.waiting: list[Sequence] = []  # by their turn
+        self.waiting = Queue()
+        self.suspects: dict[int, Sequence] = {}  # each waits to run alone
         self.running: dict[int, Sequence] = {}  # oldest first
         self.preemptions = 0
         self._limits = limits
@@ -58,20 +57,36 @@ class Planner:
 
     def add(self, sequence: Sequence) -> None:
         """Queue a sequence. At its longest, it must fit the pool by itself."""
-        bisect.insort(self.waiting, sequence, key=_TURN)
+        if sequence.runs_alone:
+            self.suspects[sequence.id] = sequence
+        else:
+            self.waiting.add(sequence)
+
+    def shared_tokens(self, sequence: Sequence) -> int:
+        """How many of its first tokens are cached here, or are being computed for another."""
+        count = self._shareable_blocks(len(sequence.tokens) - 1)
+        for index in range(count):
+            content = sequence.block_hash(index)
+            if content not in self._promised and not self.pool.find_prefix([content]):
+                return index * BLOCK_TOKENS
+        return count * BLOCK_TOKENS
 
     def end(self, sequence: Sequence) -> None:
         sequence.ended = True
-        self._leave_queue(sequence)
+        self.waiting.discard(sequence)
+        self.suspects.pop(sequence.id, None)
         if sequence.id in self.running:
             self._stop_running(sequence)
 
     def plan(self) -> Plan | None:
         """The next step, or None until a request or a result arrives."""
-        if not self._has_room_to_grow():
+        first = next(iter(self.running.values()), None)
+        is_taken = bool(first and first.runs_alone)
+        must_clear = bool(self.suspects) and not is_taken
+        if must_clear or not self._has_room_to_grow():
             if self._steps_in_flight:  # they may free blocks, and they still write to a victim's
                 return None
-            while not self._has_room_to_grow():
+            while (must_clear and self.running) or not self._has_room_to_grow():
                 self._preempt()
 
         plan = Plan(released_ids=self._released_ids)
@@ -82,7 +97,10 @@ class Planner:
                 new_blocks = self.pool.take([], 1) if _needs_block(sequence) else []
                 sequence.blocks += new_blocks
                 budget -= _add_chunk(plan, sequence, budget, new_blocks)
-        self._admit(plan, budget)
+        if must_clear:
+            self._start(self.suspects.pop(next(iter(self.suspects))), plan, budget, [])
+        elif not is_taken:
+            self._admit(plan, budget)
 
         if not plan.chunks and not plan.released_ids:
             return None
@@ -115,20 +133,22 @@ class Planner:
         return available >= sum(map(_needs_block, self.running.values()))
 
     def _preempt(self) -> None:
-        victim = max(self.running.values(), key=_TURN)
+        held = self._seats_held()
+        victim = max(self.running.values(), key=lambda one: (held[one.client], one.turn))
         self._stop_running(victim)
         self.add(victim)
         self.preemptions += 1
 
-    def _leave_queue(self, sequence: Sequence) -> None:
-        place = bisect.bisect_left(self.waiting, sequence.turn, key=_TURN)
-        if self.waiting[place : place + 1] == [sequence]:
-            del self.waiting[place]
+    def _seats_held(self) -> Counter[int]:
+        return Counter(sequence.client for sequence in self.running.values())
 
     def _admit(self, plan: Plan, budget: int) -> None:
         seats = self._limits.sequences - len(self.running)
-        for sequence in self.waiting[:seats]:
-            if not budget:
+        if not self.waiting:
+            return
+        held, passed = self._seats_held(), set[Sequence]()
+        for _ in range(seats):
+            if not budget or not (sequence := self.waiting.next_of(held, passed)):
                 return
             # The last token is always computed, for its logits.
             reusable = self._shareable_blocks(
@@ -136,22 +156,26 @@ class Planner:
             )
             cached = self.pool.find_prefix(map(sequence.block_hash, range(reusable)))
             if len(cached) < reusable and sequence.block_hash(len(cached)) in self._promised:
-                continue  # another sequence is computing this prefix: wait for it
+                passed.add(sequence)  # another is computing this prefix: wait for it
+                continue
             fresh = blocks_for(len(sequence.tokens)) - len(cached)
             # A spare block for each running sequence, or this one would soon be preempted.
             if not self.pool.can_take(cached, fresh + len(self.running)):
                 return
+            self.waiting.start(sequence)
+            held[sequence.client] += 1
+            budget -= self._start(sequence, plan, budget, cached)
 
-            sequence.blocks = self.pool.take(cached, fresh)
-            sequence.computed = sequence.planned = len(cached) * BLOCK_TOKENS
-            if sequence.cached_tokens is None:
-                sequence.cached_tokens = sequence.computed
-            for content in self._unpublished(sequence):
-                self._promised.setdefault(content, sequence)
-            self._leave_queue(sequence)
-            self.running[sequence.id] = sequence
-            plan.admitted.append(sequence)
-            budget -= _add_chunk(plan, sequence, budget, list(sequence.blocks))
+    def _start(self, sequence: Sequence, plan: Plan, budget: int, cached: list[int]) -> int:
+        sequence.blocks = self.pool.take(cached, blocks_for(len(sequence.tokens)) - len(cached))
+        sequence.computed = sequence.planned = len(cached) * BLOCK_TOKENS
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = sequence.computed
+        for content in self._unpublished(sequence):
+            self._promised.setdefault(content, sequence)
+        self.running[sequence.id] = sequence
+        plan.admitted.append(sequence)
+        return _add_chunk(plan, sequence, budget, list(sequence.blocks))
 
     def _shareable_blocks(self, tokens: int) -> int:
         return tokens // BLOCK_TOKENS if self._limits.prefix_caching else 0

@@ -23,8 +23,11 @@ class Sequence:
         priority: int = 0,
         salt: str = "",
         scores_prompt: bool = False,
+        client: int = 0,
     ) -> None:
         self.id = id
+        self.client = client
+        self.alone_until = 0  # a length
         self.turn = priority, id  # the lowest starts first, and is preempted last
         self.tokens = array("I", prompt)
         self.prompt_length = len(self.tokens)
@@ -38,6 +41,15 @@ class Sequence:
         self._hashes: list[bytes] = []
         self._salt = hashlib.blake2b(salt.encode(), digest_size=16, person=b"salt").digest()
         self._scores_prompt = scores_prompt
+
+    def resume(self, generated: int, tokens_alone: int) -> None:
+        """Its last tokens are not the prompt's: another group has generated them."""
+        self.prompt_length -= generated
+        self.alone_until = len(self.tokens) + tokens_alone
+
+    @property
+    def runs_alone(self) -> bool:
+        return len(self.tokens) < self.alone_until
 
     @property
     def is_scoring(self) -> bool:

@@ -6,8 +6,8 @@ from typing import Any
 
 import grpc
 
-from shardmesh_common.channels import CHANNEL_OPTIONS
 from shardmesh_common.credentials import read_token, token_metadata
+from shardmesh_common.mesh_tls import scheduler_channel
 from shardmesh_protos.v1 import membership_pb2 as pb
 from shardmesh_protos.v1.membership_pb2_grpc import MembershipStub
 
@@ -16,7 +16,7 @@ class SchedulerLink:
     def __init__(self, address: str) -> None:
         # Holds little: the scheduler sends no third step before the first one's result.
         self._outbox: queue.SimpleQueue[pb.JoinRankRequest] = queue.SimpleQueue()
-        self._channel = grpc.insecure_channel(address, CHANNEL_OPTIONS)
+        self._channel = scheduler_channel(grpc, address)
         self._inbox: Iterator[pb.JoinRankResponse] = MembershipStub(self._channel).JoinRank(
             iter(self._outbox.get, None), metadata=token_metadata(read_token(None))
         )

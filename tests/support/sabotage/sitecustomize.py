@@ -6,9 +6,12 @@ trial      "stall" or "wrong": what all-reduces do, unless the variable `cure` h
 capture    "stall" or "crash": what graph capture does, unless it has been given up
 load       "slow", "stall", "crash" or "out-of-memory": how rank 1 loads
 memory     the bytes that rank 1 finds free once it has loaded
+poison     a token. A rank aborts at a step that admits a prompt which starts with three of it.
+slow_steps each step takes twice the `step_deadline`, and advances all the while
 """
 
 import dataclasses
+import functools
 import json
 import os
 import sys
@@ -50,12 +53,14 @@ def fake_nvml():
 
 def sabotage_agent():
     import shardmesh_cli  # noqa: F401 (it sets variables for gRPC)
-    from shardmesh_worker.progress import STALL_SECONDS, Activity
+    from shardmesh_worker.progress import STALL_SECONDS, STEP_STALL_SECONDS, Activity
 
     if "gpus" in orders():
         fake_nvml()
     if seconds := orders().get("deadline"):
         STALL_SECONDS.update(dict.fromkeys(STALL_SECONDS.keys() - {Activity.IMPORTING}, seconds))
+    if seconds := orders().get("step_deadline"):
+        STEP_STALL_SECONDS[Activity.COMPUTING] = seconds
 
 
 def sabotage_rank():
@@ -111,7 +116,19 @@ def sabotage_rank():
             kv_budget.available_memory = lambda: free
         if fault := orders().get("load"):
             load_badly(fault, group, progress)
-        return prepare(spec, place, group, link, progress)
+        runner = prepare(spec, place, group, link, progress)
+        if "poison" in orders():
+            runner.run = functools.partial(run_badly, runner.run, progress)
+        return runner
+
+    def run_badly(run, progress, step):
+        now = orders() if step.admissions else {}
+        if any(one.token_ids[:3] == [now["poison"]] * 3 for one in step.admissions):
+            os.abort()
+        for _ in range(10 * now["step_deadline"] if now.get("slow_steps") else 0):
+            progress.advance(Activity.COMPUTING)
+            time.sleep(0.2)
+        return run(step)
 
     life.live = lambda spec, progress: live(dataclasses.replace(spec, device="cpu"), progress)
     life._connect, life.prepare = connect_badly, prepare_badly

@@ -1,0 +1,14 @@
+"""Limits that clients share, and that none can use up for the others."""
+
+from collections import Counter
+
+
+def has_room(held: Counter[int], client: int, wanted: int, limit: int) -> bool:
+    """Past the limit, a client may still have its equal share of it."""
+    clients = len({client, *(one for one, count in held.items() if count)})
+    return held.total() + wanted <= limit or held[client] + wanted <= limit // clients
+
+
+def lead_for_prefix(cached_tokens: int) -> float:
+    """How many more requests a replica may have, and still be chosen for the prefix it holds."""
+    return min(cached_tokens / 32, 16)
