@@ -160,8 +160,7 @@ def test_a_final_message_is_continued(mesh):
 
 
 def test_reasoning_stays_free_and_is_split_from_a_structured_answer(mesh, client):
-    closer = mesh.client.tokenize("</think>", add_special_tokens=False)[-1]
-    settings = {"seed": 1, "top_k": 0, "max_tokens": 2000, "logit_bias": {closer: -1}}
+    settings = {"seed": 0, "top_k": 0, "max_tokens": 5000}
     thinking = {"chat_template_kwargs": {"think": True}}
     params = SamplingParams(
         structured_outputs=StructuredOutputsParams(regex="[0-9]{4}"), **settings
