@@ -47,10 +47,13 @@ class Address(NamedTuple):
         """The address at which this host reaches a server that listens here."""
         return Address({"0.0.0.0": LOOPBACK, "::": "::1"}.get(self.host, self.host), self.port)
 
+    @property
+    def names_this_host(self) -> bool:
+        return _short_name(self.host) == _short_name(socket.gethostname())
+
     def names_this_host_in_vain(self) -> bool:
         """On a host itself, its name often leads to 127.0.1.1 or nowhere, but not on others."""
-        short_names = {name.lower().partition(".")[0] for name in (self.host, socket.gethostname())}
-        if self.is_loopback or len(short_names) > 1 or "localhost" in short_names:
+        if self.is_loopback or not self.names_this_host or _short_name(self.host) == "localhost":
             return False
         try:
             found = within(_RESOLVE_SECONDS, lambda: socket.getaddrinfo(*self))
@@ -82,6 +85,10 @@ class Address(NamedTuple):
         except OSError as error:
             return str(error.strerror).lower()
         return "the port is open, but gRPC gets no reply, as when --mesh-tls differs"
+
+
+def _short_name(host: str) -> str:
+    return host.lower().partition(".")[0]
 
 
 def _own_ipv4_addresses() -> list[str]:

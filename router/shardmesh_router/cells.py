@@ -159,7 +159,7 @@ def _expanded(addresses: Sequence[Address]) -> list[Address]:
 def _resolved(address: Address) -> list[str]:
     with contextlib.suppress(ValueError):
         return [str(ipaddress.ip_address(address.host))]
-    if address.host.lower().partition(".")[0] == socket.gethostname().lower().partition(".")[0]:
+    if address.names_this_host:
         return []  # this host's own name means one scheduler, whatever its addresses
     try:
         entries = within(_RESOLVE_SECONDS, lambda: socket.getaddrinfo(*address))
