@@ -144,7 +144,7 @@ class Planner:
 
     def _admit(self, plan: Plan, budget: int) -> None:
         seats = self._limits.sequences - len(self.running)
-        if not self.waiting:
+        if not (self.waiting and seats and budget):
             return
         held, passed = self._seats_held(), set[Sequence]()
         for _ in range(seats):
