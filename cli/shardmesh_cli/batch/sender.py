@@ -136,13 +136,14 @@ class Sender:
             status, _ = reply = self._router.ask(connection, row.path, row.body)
             if status == 401:
                 raise OperatorError(f"{_reason(reply)} Give it with --api-key.")
-            if status == 429 and time.monotonic() > give_up_at:
-                raise OperatorError(f"{_reason(reply)} {_RESUME}")
-            if status != 429 and (0 < status < 500 or (faults := faults + 1) == _TRIES):
+            if status == 429:
+                if time.monotonic() > give_up_at:
+                    raise OperatorError(f"{_reason(reply)} {_RESUME}")
+                time.sleep(1)
+            elif 0 < status < 500 or (faults := faults + 1) == _TRIES:
                 return reply
-            if status != 429 and (faults > 1 or status):  # else an idle connection was closed
+            elif faults > 1 or status:  # else an idle connection was closed
                 self._is_serving.clear()
-            time.sleep(1 if status == 429 else 0)
 
 
 def _failure(message: str, kind: str) -> Json:
