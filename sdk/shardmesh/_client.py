@@ -26,8 +26,8 @@ class Client:
     is True to trust the usual authorities, or a file of the certificates to trust. `tls_identity`
     is the files of a certificate and its key, for a router that wants one.
 
-    A call that finds the mesh unavailable or overloaded is
-    tried up to `max_retries` more times, unless a part of its answer has arrived.
+    A call that finds the mesh unavailable or overloaded is tried up to `max_retries` more times,
+    unless a part of its answer has arrived.
     """
 
     def __init__(
