@@ -24,6 +24,12 @@ TokenFile = Annotated[
 MeshTls = Annotated[
     Path | None, Parameter(help="A folder with ca.crt, tls.crt and tls.key, for TLS in the mesh.")
 ]
+LogFormat = Annotated[
+    Literal["text", "json"], Parameter(help="Each line of the log is plain text, or a JSON object.")
+]
+MetricsListen = Annotated[
+    str | None, Parameter(help="Serve /metrics and /health at this HOST:PORT. Default: nowhere.")
+]
 ApiKey = Annotated[str | None, Parameter(help="The router's key. Default: SHARDMESH_API_KEY.")]
 Authorities = Annotated[
     Path | None, Parameter(help="A PEM file of the certificates to trust for the router's TLS.")
@@ -54,6 +60,8 @@ class RouterFlags:
     """Seconds that an interrupted request may wait for a group."""
     drain_timeout: float = 20
     """Seconds that open requests get to finish after SIGTERM."""
+    log_requests: bool = True
+    """Log a line for each request that ends, with its ids and times but none of its text."""
 
     def check(self) -> None:
         for key in self.api_keys():

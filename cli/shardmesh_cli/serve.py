@@ -1,6 +1,7 @@
 """`shardmesh serve`: the three services on one host."""
 
 import contextlib
+import dataclasses
 import logging
 import secrets
 import signal
@@ -9,9 +10,11 @@ from types import FrameType
 from shardmesh._mesh import Services
 from shardmesh_cli import flags
 from shardmesh_cli.extras import require_extra
+from shardmesh_cli.log_format import obeying_log_format
 from shardmesh_common import lifeline
 from shardmesh_common.addresses import LOOPBACK, SCHEDULER_PORT, Address, listen
 from shardmesh_common.credentials import API_KEY_VARIABLE, TOKEN_VARIABLE, read_token
+from shardmesh_common.logs import LOG_FORMAT_VARIABLE
 from shardmesh_common.mesh_tls import MESH_TLS_VARIABLE
 from shardmesh_scheduler.settings import EngineSettings
 
@@ -19,6 +22,7 @@ _log = logging.getLogger(__name__)
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
+@obeying_log_format
 def serve(
     model: flags.Model,
     *,
@@ -28,6 +32,7 @@ def serve(
     devices: flags.DeviceFlags = flags.DeviceFlags(),
     mesh_token_file: flags.TokenFile = None,
     mesh_tls: flags.MeshTls = None,
+    log_format: flags.LogFormat = "text",
     config: flags.Config = None,
 ) -> None:
     """Serve a model on this host: a router, a scheduler and a worker.
@@ -47,17 +52,20 @@ def serve(
     with listen(http, "--port"), listen(grpc, "--grpc-port"), listen(scheduler, "--scheduler-port"):
         pass
 
+    if lifeline.has_parent():  # a batch would flood the terminal of the program that started it
+        ports = dataclasses.replace(ports, log_requests=False)
     join = f"--scheduler={scheduler}"
     ranks = f"--ranks={engine.tensor_parallel_size * engine.data_parallel_size}"
     services = {
         "scheduler": [f"--model={model}", f"--listen={scheduler}", *flags.as_arguments(engine)],
         "worker": [join, ranks, *flags.as_arguments(devices)],
-        "router": [join, *flags.as_arguments(ports)],
+        "router": [join, "--relay-metrics", *flags.as_arguments(ports)],
     }
     variables = {
         TOKEN_VARIABLE: read_token(mesh_token_file) or secrets.token_urlsafe(32),
         API_KEY_VARIABLE: ports.api_key or "",
         MESH_TLS_VARIABLE: str(mesh_tls or ""),
+        LOG_FORMAT_VARIABLE: log_format,
     }
     for number in _STOP_SIGNALS:
         signal.signal(number, _stop)

@@ -1,15 +1,19 @@
 """The commands that each run one service."""
 
 import asyncio
+import contextlib
 import logging
 import os
 import sys
 from collections.abc import Callable, Coroutine
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+from cyclopts import Parameter
 
 from shardmesh_cli import flags
 from shardmesh_cli.extras import require_extra
+from shardmesh_cli.log_format import obeying_log_format
 from shardmesh_common.addresses import Address
 from shardmesh_common.credentials import read_token
 from shardmesh_common.mesh_tls import use_mesh_tls
@@ -20,13 +24,16 @@ _log = logging.getLogger(__name__)
 _Work = Coroutine[Any, Any, None]
 
 
+@obeying_log_format
 def scheduler(
     model: flags.Model,
     *,
     listen: str = flags.DEFAULT_SCHEDULER,
     engine: flags.Engine = EngineSettings(),
+    metrics_listen: flags.MetricsListen = None,
     mesh_token_file: flags.TokenFile = None,
     mesh_tls: flags.MeshTls = None,
+    log_format: flags.LogFormat = "text",
     config: flags.Config = None,
 ) -> None:
     """Run a scheduler, which workers and routers join.
@@ -42,9 +49,11 @@ def scheduler(
 
     engine.check()
     address = Address.parse(listen, "--listen")
-    _run("scheduler", run_scheduler(model, engine, address, read_token(mesh_token_file)))
+    token, metrics = read_token(mesh_token_file), _metrics_address(metrics_listen)
+    _run("scheduler", run_scheduler(model, engine, address, token, metrics))
 
 
+@obeying_log_format
 def worker(
     *,
     scheduler: flags.Scheduler = flags.DEFAULT_SCHEDULER,
@@ -52,8 +61,10 @@ def worker(
     model: Path | None = None,
     interface: str | None = None,
     devices: flags.DeviceFlags = flags.DeviceFlags(),
+    metrics_listen: flags.MetricsListen = None,
     mesh_token_file: flags.TokenFile = None,
     mesh_tls: flags.MeshTls = None,
+    log_format: flags.LogFormat = "text",
     config: flags.Config = None,
 ) -> None:
     """Run this host's ranks for a scheduler.
@@ -86,18 +97,21 @@ def worker(
         threads=devices.threads_per_rank,
     )
     try:
-        _run("worker", run_agent(settings))
+        _run("worker", run_agent(settings, _metrics_address(metrics_listen)))
     except Reinstalled:
         _log.info("The source here is now the scheduler's. Starting it.")
         os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
 
 
+@obeying_log_format
 def router(
     *,
     scheduler: list[str] | None = None,
     ports: flags.RouterFlags = flags.RouterFlags(),
+    relay_metrics: Annotated[bool, Parameter(show=False)] = False,  # for `serve` alone
     mesh_token_file: flags.TokenFile = None,
     mesh_tls: flags.MeshTls = None,
+    log_format: flags.LogFormat = "text",
     config: flags.Config = None,
 ) -> None:
     """Run a router, which serves clients over gRPC and the OpenAI API.
@@ -110,6 +124,7 @@ def router(
     """
     require_extra("router")
     use_mesh_tls(mesh_tls)
+    from shardmesh_router import record
     from shardmesh_router.access import Access
     from shardmesh_router.cells import Cells
     from shardmesh_router.engine import Engine
@@ -123,18 +138,24 @@ def router(
     ]
     engine = Engine(Cells(addresses, read_token(mesh_token_file)), ports.recovery_timeout)
     tls = ports.ssl_certfile, ports.ssl_keyfile, ports.ssl_client_ca
-    service = run_router(
-        engine, *ports.addresses(), Access(ports.api_keys(), ports.origins(), *tls)
-    )
+    access = Access(ports.api_keys(), ports.origins(), *tls)
+    if not ports.log_requests:
+        record.LOG.setLevel(logging.WARNING)
+    service = run_router(engine, *ports.addresses(), access, relays_metrics=relay_metrics)
     _run("router", service, lambda: engine.intake.drain(ports.drain_timeout))
+
+
+def _metrics_address(given: str | None) -> Address | None:
+    return None if given is None else Address.parse(given, "--metrics-listen")
 
 
 def _run(name: str, service: _Work, drain: Callable[[], _Work] | None = None) -> None:
     import uvloop
 
-    from shardmesh_common.tracing import exporting_traces
+    from shardmesh_common.trace_export import exporting_traces
 
-    # uvloop starts children with a full fork, which is not safe beside gRPC's threads.
-    run = asyncio.run if name == "worker" else uvloop.run
-    with exporting_traces(name):
-        run(until_signalled(service, drain))
+    if name == "worker":  # the scheduler exports its ranks' spans
+        # uvloop starts children with a full fork, which is not safe beside gRPC's threads.
+        return asyncio.run(until_signalled(service, drain))
+    with contextlib.closing(service), exporting_traces(name):
+        return uvloop.run(until_signalled(service, drain))

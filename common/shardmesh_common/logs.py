@@ -1,9 +1,17 @@
-"""One line per event, on standard error."""
+"""One line per event, on standard error, as text or as JSON.
 
+A call may add named values, such as a request's id, with `extra={"fields": {...}}`.
+"""
+
+import datetime
+import json
 import logging
+import os
 import re
 import time
 
+# It lives in the environment, so that ranks inherit it from their agent.
+LOG_FORMAT_VARIABLE = "SHARDMESH_LOG_FORMAT"
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 
 
@@ -14,13 +22,38 @@ def printable(text: str) -> str:
 
 class _OneLineFormatter(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:
-        return printable(super().formatMessage(record))
+        fields = "".join(f" {key}={value}" for key, value in getattr(record, "fields", {}).items())
+        return printable(super().formatMessage(record) + fields)
+
+
+class _JsonFormatter(logging.Formatter):
+    def __init__(self, service: str) -> None:
+        super().__init__()
+        self._service = service
+
+    def format(self, record: logging.LogRecord) -> str:
+        moment = datetime.datetime.fromtimestamp(record.created, datetime.UTC)
+        event = {
+            "time": moment.isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            "service": self._service,
+            "pid": record.process,
+            "message": record.getMessage(),
+            **getattr(record, "fields", {}),
+        }
+        if record.exc_info:
+            event["exception"] = self.formatException(record.exc_info)
+        return json.dumps(event)
 
 
 def configure_logging(service: str) -> None:
     handler = logging.StreamHandler()
     line = f"%(asctime)s %(levelname)-7s {service:<9} %(message)s"
-    handler.setFormatter(_OneLineFormatter(line, datefmt="%Y-%m-%d %H:%M:%S"))
+    if os.environ.get(LOG_FORMAT_VARIABLE) == "json":
+        handler.setFormatter(_JsonFormatter(service))
+        logging.captureWarnings(True)
+    else:
+        handler.setFormatter(_OneLineFormatter(line, datefmt="%Y-%m-%d %H:%M:%S"))
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
     for package in ("cli", "common", "models", "router", "scheduler", "worker"):
         logging.getLogger(f"shardmesh_{package}").setLevel(logging.INFO)

@@ -1,29 +1,40 @@
-"""OpenTelemetry traces, exported when the standard variables ask for it."""
+"""Making spans, and passing their context from one service to the next."""
 
-import contextlib
-import logging
-import os
-import socket
-import threading
-from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
 
 from opentelemetry import propagate, trace
 from opentelemetry.util.types import Attributes
 
-if TYPE_CHECKING:
-    from opentelemetry.sdk.trace.export import SpanExporter
-
-_log = logging.getLogger(__name__)
-_tracer = trace.get_tracer("shardmesh")
-# A dead collector must not hold up a shutdown.
-_FLUSH_SECONDS = 1.5
+SCOPE = "shardmesh"
+tracer = trace.get_tracer(SCOPE)
 
 
-def start_span(name: str, parent: Mapping[str, str], attributes: Attributes = None) -> trace.Span:
+def start_span(
+    name: str, parent: Mapping[str, str], attributes: Attributes = None, start: int | None = None
+) -> trace.Span:
     """Start the server's side of a hop, under the context that the caller sent."""
     context = propagate.extract(parent)
-    return _tracer.start_span(name, context, trace.SpanKind.SERVER, attributes)
+    span = tracer.start_span(name, context, trace.SpanKind.SERVER, attributes, start_time=start)
+    # A service that exports nothing still logs the caller's trace id, and passes it on.
+    return span if span.get_span_context().is_valid else trace.get_current_span(context)
+
+
+def start_child(
+    name: str,
+    parent: trace.Span,
+    attributes: Attributes = None,
+    start: int | None = None,
+    by: trace.Tracer = tracer,
+) -> trace.Span:
+    if not parent.is_recording():
+        return parent
+    context = trace.set_span_in_context(parent)
+    return by.start_span(name, context, attributes=attributes, start_time=start)
+
+
+def mark_failed(span: trace.Span, kind: str, message: str | None = None) -> None:
+    span.set_status(trace.StatusCode.ERROR, message)
+    span.set_attribute("error.type", kind)
 
 
 def context_of(span: trace.Span) -> dict[str, str]:
@@ -33,54 +44,7 @@ def context_of(span: trace.Span) -> dict[str, str]:
     return carrier
 
 
-def _setting(name: str) -> str:
-    specific = os.environ.get(f"OTEL_EXPORTER_OTLP_TRACES_{name}")
-    return specific or os.environ.get(f"OTEL_EXPORTER_OTLP_{name}", "")
-
-
-def _exporter() -> "SpanExporter | None":
-    endpoint = _setting("ENDPOINT")
-    kind = os.environ.get("OTEL_TRACES_EXPORTER", "").strip() or ("otlp" if endpoint else "none")
-    if kind == "console":
-        from opentelemetry.sdk.trace.export import ConsoleSpanExporter
-
-        return ConsoleSpanExporter()
-    if kind != "otlp":
-        if kind != "none":
-            _log.warning("Not tracing: OTEL_TRACES_EXPORTER must be otlp, console or none.")
-        return None
-    looks_like_http = ":4318" in endpoint or endpoint.endswith("/v1/traces")
-    if (_setting("PROTOCOL") or ("http" if looks_like_http else "grpc")) == "grpc":
-        from opentelemetry.exporter.otlp.proto.grpc import trace_exporter as over_grpc
-
-        return over_grpc.OTLPSpanExporter()
-    from opentelemetry.exporter.otlp.proto.http import trace_exporter as over_http
-
-    return over_http.OTLPSpanExporter()
-
-
-@contextlib.contextmanager
-def exporting_traces(service: str) -> Iterator[None]:
-    exporter = _exporter()
-    if exporter is None:
-        yield
-        return
-
-    from opentelemetry.sdk.resources import OTELResourceDetector, Resource
-    from opentelemetry.sdk.trace import TracerProvider
-    from opentelemetry.sdk.trace.export import BatchSpanProcessor
-
-    identity = {
-        "service.name": f"shardmesh-{service}",
-        "service.instance.id": f"{socket.gethostname()}-{os.getpid()}",
-    }
-    resource = Resource.create(identity).merge(OTELResourceDetector().detect())
-    provider = TracerProvider(resource=resource, shutdown_on_exit=False)
-    provider.add_span_processor(BatchSpanProcessor(exporter))
-    trace.set_tracer_provider(provider)
-    try:
-        yield
-    finally:
-        flush = threading.Thread(target=provider.shutdown, daemon=True)
-        flush.start()
-        flush.join(_FLUSH_SECONDS)
+def log_fields(span: trace.Span) -> dict[str, str]:
+    """What leads from a line in the log to the span."""
+    context = span.get_span_context()
+    return {"trace_id": trace.format_trace_id(context.trace_id)} if context.is_valid else {}

@@ -61,6 +61,10 @@ class Cells:
     def is_ready(self) -> bool:
         return bool(self._serving)
 
+    @property
+    def links(self) -> list[SchedulerLink]:
+        return [self._links[address] for address in sorted(self._links)]
+
     def models(self) -> list[Model]:
         """One for each name: that of the least loaded cell that serves, if one does."""
         links = sorted(self._links.values(), key=lambda one: (one.readiness.ready, -one.load))

@@ -3,16 +3,14 @@
 import asyncio
 from collections.abc import AsyncGenerator
 
-from opentelemetry.trace import Span, StatusCode
-
-from shardmesh_common.tracing import context_of, start_span
 from shardmesh_router.answer import Answer
 from shardmesh_router.cells import Cells
-from shardmesh_router.errors import Invalid, RequestError
+from shardmesh_router.errors import Invalid
 from shardmesh_router.intake import Intake
 from shardmesh_router.job import Job
 from shardmesh_router.model import Model
 from shardmesh_router.pieces import Piece, Usage, join_by_answer
+from shardmesh_router.record import Record
 from shardmesh_router.request import Caller, Chat, Request
 from shardmesh_router.text_work import in_thread
 from shardmesh_router.ticket import Ticket
@@ -51,35 +49,29 @@ class Engine:
         self, request: Request, id: str, caller: Caller
     ) -> AsyncGenerator[Piece, None]:
         """A bad request fails before the first piece. Closing the generator frees the work."""
-        operation = "chat" if isinstance(request.prompts[0], Chat) else "text_completion"
-        attributes = {"gen_ai.operation.name": operation, "gen_ai.response.id": id}
-        span = start_span(operation, caller.headers, attributes)
-        try:
+        is_chat = isinstance(request.prompts[0], Chat)
+        with Record(is_chat, id, caller.headers, caller.arrived) as record:
             model = self.cells.model(request.model)
-            span.update_name(f"{operation} {model.card.name}")
-            span.set_attribute("gen_ai.request.model", model.card.name)
+            record.name_model(model.card.name)
             job = Job(model, request, self.cells.max_model_len(model), caller)
             with self.intake.admitting(job.answer_count, caller):
+                record.tokenizing(job.params)
                 await job.prepare()
                 answers = job.answers()
-                with self.intake.holding(self._ticket(model, job, span)) as ticket:
+                with self.intake.holding(self._ticket(model, job, record)) as ticket:
                     while ticket.open_answers:
                         pieces = await _next_pieces(answers, ticket, job.grammar_field)
                         if not ticket.open_answers:
-                            pieces[-1].usage = _usage(answers, span)
+                            pieces[-1].usage = _usage(answers)
                         for piece in pieces:
+                            record.sent(piece)
                             yield piece
-        except RequestError as error:
-            span.set_status(StatusCode.ERROR)  # no message: a template's may quote the prompt
-            span.set_attribute("error.type", error.grpc_status.name)
-            raise
-        finally:
-            span.end()
 
-    def _ticket(self, model: Model, job: Job, span: Span) -> Ticket:
+    def _ticket(self, model: Model, job: Job, record: Record) -> Ticket:
         patience = self._recovery_seconds
         at_first = max(0, min(patience, _RESTART_SECONDS) - self.cells.seconds_down(model))
-        return Ticket(self.cells, model, job.submissions(context_of(span)), patience, at_first)
+        submissions = job.submissions(record.streaming(job.prompt_tokens))
+        return Ticket(self.cells, model, submissions, patience, at_first, record)
 
 
 async def _next_pieces(answers: list[Answer], ticket: Ticket, grammar_field: str) -> list[Piece]:
@@ -99,8 +91,5 @@ async def _next_pieces(answers: list[Answer], ticket: Ticket, grammar_field: str
     return join_by_answer(pieces)
 
 
-def _usage(answers: list[Answer], span: Span) -> Usage:
-    usage = Usage(*map(sum, zip(*(one.usage for one in answers if one.usage), strict=True)))
-    span.set_attribute("gen_ai.usage.input_tokens", usage.prompt_tokens)
-    span.set_attribute("gen_ai.usage.output_tokens", usage.completion_tokens)
-    return usage
+def _usage(answers: list[Answer]) -> Usage:
+    return Usage(*map(sum, zip(*(one.usage for one in answers if one.usage), strict=True)))

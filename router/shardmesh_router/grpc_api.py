@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import functools
 import uuid
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator
 from typing import Any
 
 from shardmesh_common.errors import DIAGNOSIS_METADATA_KEY, FIELD_METADATA_KEY, RETRY_METADATA_KEY
@@ -14,7 +14,8 @@ from shardmesh_router.access import Access
 from shardmesh_router.engine import Engine
 from shardmesh_router.errors import RequestError, Unavailable
 from shardmesh_router.grpc_messages import choice_of, request_of, text_input, usage_of
-from shardmesh_router.pieces import collect, rendered
+from shardmesh_router.pieces import Piece, collect, rendered
+from shardmesh_router.record import recording_refusal
 from shardmesh_router.request import READER_SECONDS, Caller
 
 # gRPC fails a call whose metadata is over 8 kB, and the client would then see no reason at all.
@@ -28,8 +29,7 @@ class InferenceService(InferenceServicer):
 
     async def Generate(self, request: pb.GenerateRequest, context: Any) -> pb.GenerateResponse:
         async with self._answering(request, context) as caller:
-            id, model = uuid.uuid4().hex, self._engine.cells.model(request.model).card.name
-            stream = self._engine.stream(request_of(request), id, caller)
+            id, model, stream = self._begin(request, caller)
             async with contextlib.aclosing(stream):
                 answers, usage = await collect(stream)
         choices = await rendered(answers, lambda: list(map(choice_of, answers)))
@@ -39,8 +39,7 @@ class InferenceService(InferenceServicer):
         self, request: pb.GenerateRequest, context: Any
     ) -> None:
         async with self._answering(request, context) as caller:
-            id, model = uuid.uuid4().hex, self._engine.cells.model(request.model).card.name
-            stream = self._engine.stream(request_of(request), id, caller)
+            id, model, stream = self._begin(request, caller)
             async with contextlib.aclosing(stream):
                 async for piece in stream:
                     choice = await rendered([piece], functools.partial(choice_of, piece))
@@ -80,6 +79,14 @@ class InferenceService(InferenceServicer):
             eos_token_ids=model.eos_token_ids,
             has_chat_template=bool(model.template.source),
         )
+
+    def _begin(
+        self, request: pb.GenerateRequest, caller: Caller
+    ) -> tuple[str, str, AsyncGenerator[Piece, None]]:
+        """The answer's id, the model's name, and the pieces."""
+        with recording_refusal(request.HasField("chat"), caller.headers):
+            id, model = uuid.uuid4().hex, self._engine.cells.model(request.model).card.name
+            return id, model, self._engine.stream(request_of(request), id, caller)
 
     @contextlib.asynccontextmanager
     async def _answering(self, request: Any, context: Any) -> AsyncIterator[Caller]:

@@ -26,6 +26,11 @@ class Intake:
         self._tickets: set[Ticket] = set()
         self._has_given_up = False
 
+    @property
+    def awaiting_cell(self) -> int:
+        """Answers that wait here, because no cell can take them."""
+        return sum(ticket.awaiting_cell for ticket in self._tickets)
+
     def require_open(self) -> None:
         if not self.is_open:
             raise Unavailable(_STOPPING)

@@ -25,7 +25,7 @@ class Job:
         if params.echo and params.prompt_logprobs is None:
             defaults["prompt_logprobs"] = params.logprobs
         self.grammar_field = request.form_field if params.structured_outputs else "tools"
-        self._params = params.model_copy(update=defaults)
+        self.params = params.model_copy(update=defaults)
         self._model = model
         self._request = request
         self._context = context
@@ -37,7 +37,7 @@ class Job:
 
     async def prepare(self) -> None:
         """Do the slow part of what can refuse the request."""
-        prompts, model, params = self._request.prompts, self._model, self._params
+        prompts, model, params = self._request.prompts, self._model, self.params
         if len(prompts) == 1 and isinstance(prompts[0], list) and not params.echo:
             self._encode_all()  # quicker than handing it to a thread
         else:
@@ -48,18 +48,22 @@ class Job:
         if params.ignore_eos:
             raise Invalid("A grammar needs the end of text. Leave it out.", "ignore_eos")
         self._grammar = await model.grammars.build(recipe, self.grammar_field)
-        self._check_size(sum(len(prompt.token_ids) for prompt in self._prompts))
+        self._check_size(self.prompt_tokens)
+
+    @property
+    def prompt_tokens(self) -> int:
+        return sum(len(prompt.token_ids) for prompt in self._prompts)
 
     def answers(self) -> list[Answer]:
-        n, vocabulary = self._params.n, self._model.vocabulary
+        n, vocabulary = self.params.n, self._model.vocabulary
         return [
-            Answer(index, self._prompts[index // n], self._params, vocabulary)
+            Answer(index, self._prompts[index // n], self.params, vocabulary)
             for index in range(self.answer_count)
         ]
 
     def submissions(self, trace_context: Mapping[str, str]) -> list[Submission]:
         """One for each answer. A prompt in a list gets the answers that it would get alone."""
-        params, sampling, submissions = self._params, self._sampling(), []
+        params, sampling, submissions = self.params, self._sampling(), []
         for prompt in self._prompts:
             seed = self._model.seeds.getrandbits(63) if params.seed is None else params.seed
             first = Submission(
@@ -81,7 +85,7 @@ class Job:
         return submissions
 
     def _check_params(self) -> None:
-        params, request = self._params, self._request
+        params, request = self.params, self._request
         if self.answer_count > MAX_ANSWERS:
             limit = f"The prompts times n may be at most {MAX_ANSWERS}. Send several requests."
             raise Invalid(limit, request.prompt_field)
@@ -100,7 +104,7 @@ class Job:
             self._check_size(tokens)
 
     def _encode(self, given: Prompt) -> EncodedPrompt:
-        model, params, field = self._model, self._params, self._request.prompt_field
+        model, params, field = self._model, self.params, self._request.prompt_field
         if isinstance(given, list):
             prompt = EncodedPrompt(given)
         else:
@@ -118,7 +122,7 @@ class Job:
         )
 
     def _check_size(self, prompt_tokens: int) -> None:
-        params, cure = self._params, "Send several requests."
+        params, cure = self.params, "Send several requests."
         each = len(self._grammar) + len(params.logit_bias)
         if params.n * (prompt_tokens + each * len(self._prompts)) > _MAX_COPIED:
             limit = f"All answers' prompts, biases and grammars may add up to {_MAX_COPIED}."
@@ -129,7 +133,7 @@ class Job:
             raise Invalid(f"{limit} {cure}", "prompt_logprobs")
 
     def _max_tokens(self, prompt_tokens: int) -> int:
-        request, asked, room = self._request, self._params.max_tokens, self._context - prompt_tokens
+        request, asked, room = self._request, self.params.max_tokens, self._context - prompt_tokens
         if room < (0 if asked == 0 else 1):
             raise Invalid(
                 f"{prompt_tokens} tokens leave no room for an answer in the context of "
@@ -137,7 +141,7 @@ class Job:
                 request.prompt_field,
             )
         if asked is None:
-            usual = max(DEFAULT_MAX_TOKENS, self._params.min_tokens)
+            usual = max(DEFAULT_MAX_TOKENS, self.params.min_tokens)
             return room if isinstance(request.prompts[0], Chat) else min(room, usual)
         if asked > room:
             raise Invalid(
@@ -148,7 +152,7 @@ class Job:
         return asked
 
     def _sampling(self) -> Sampling:
-        params, model = self._params, self._model
+        params, model = self.params, self._model
         ends = model.grammar_eos_token_ids if self._grammar else model.eos_token_ids
         has_padding = model.vocabulary.size < model.card.vocab_size
         return Sampling(

@@ -1,7 +1,8 @@
 """The one request model behind gRPC and HTTP. inference.proto documents the fields."""
 
+import time
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 import pydantic_core
@@ -249,6 +250,7 @@ class Caller:
     headers: Mapping[str, str]
     client: int  # stands for its API key
     request_bytes: int
+    arrived: float = field(default_factory=time.monotonic)
 
 
 def validate(schema: type[Schema], data: Any) -> Schema:

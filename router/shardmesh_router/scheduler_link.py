@@ -16,6 +16,7 @@ from shardmesh_common.source import PROTOCOL, source_digests
 from shardmesh_common.tasks import Mailbox, race
 from shardmesh_protos.v1 import dispatch_pb2 as pb
 from shardmesh_protos.v1.dispatch_pb2_grpc import DispatchStub
+from shardmesh_router.cell_reports import CellReports
 from shardmesh_router.model import Model
 
 _log = logging.getLogger(__name__)
@@ -34,15 +35,19 @@ class SchedulerLink:
         on_change: Callable[[], None],
     ) -> None:
         self.readiness = pb.Readiness(reason=unreachable(address))
-        self.is_connected = False
+        self.reports: CellReports | None = None  # while it is connected
         self.model: Model | None = None  # the last that it served
-        self._address = address
+        self.address = address
         self._token = token
         self._model_of = model_of
         self._on_change = on_change
         self._request_ids = itertools.count()
         self._listeners: dict[int, Listener] = {}
         self._outbox: Mailbox[pb.Submission | int] = Mailbox()  # an integer cancels
+
+    @property
+    def is_connected(self) -> bool:
+        return self.reports is not None
 
     @property
     def load(self) -> float:
@@ -55,13 +60,13 @@ class SchedulerLink:
 
         async def converse(channel: grpc.aio.Channel) -> None:
             call = DispatchStub(channel).Route(metadata=metadata)
-            self._outbox, self.is_connected = Mailbox(), True
+            self._outbox, self.reports = Mailbox(), CellReports(channel, self._token)
             try:
                 await race(self._listen(call), self._speak(call))
             finally:
                 self._close()
 
-        await stay_connected(self._address, converse)
+        await stay_connected(self.address, converse)
 
     def submit(self, submission: pb.Submission, listener: Listener) -> Callable[[], None]:
         """Return what cancels it."""
@@ -76,8 +81,8 @@ class SchedulerLink:
         return cancel
 
     def _close(self) -> None:
-        self.is_connected = False
-        self._set(pb.Readiness(reason=unreachable(self._address)))
+        self.reports = None
+        self._set(pb.Readiness(reason=unreachable(self.address)))
         listeners, self._listeners = self._listeners, {}
         for listener in listeners.values():
             listener(pb.RequestUpdate(interruption=pb.Interruption(reason=self.readiness.reason)))
@@ -91,7 +96,7 @@ class SchedulerLink:
             if message.HasField("model"):
                 self._set(pb.Readiness(reason="The tokenizer is loading. Try again shortly."))
                 self.model = await self._model_of(message.model)
-                _log.info("Connected to the scheduler at %s", self._address)
+                _log.info("Connected to the scheduler at %s", self.address)
             if message.HasField("readiness"):
                 self._set(message.readiness)
             for update in message.updates:

@@ -30,7 +30,9 @@ class _HttpServer(uvicorn.Server):
         yield  # they stop the whole router, not this server alone
 
 
-async def run_router(engine: Engine, http: Address, grpc: Address, access: Access) -> None:
+async def run_router(
+    engine: Engine, http: Address, grpc: Address, access: Access, *, relays_metrics: bool = False
+) -> None:
     http_socket = listen(http, "--port")
     grpc_server = Server(
         ["shardmesh.v1.Inference"],
@@ -41,7 +43,7 @@ async def run_router(engine: Engine, http: Address, grpc: Address, access: Acces
     await grpc_server.start(grpc, "--grpc-port", serving=False)
     http_server = _HttpServer(
         uvicorn.Config(
-            create_app(engine, access),
+            create_app(engine, access, relays_metrics=relays_metrics),
             log_config=None,
             access_log=False,
             lifespan="off",

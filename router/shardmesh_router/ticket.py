@@ -11,6 +11,7 @@ from shardmesh_protos.v1.dispatch_pb2 import Interruption, RequestUpdate, Submis
 from shardmesh_router.cells import Cells
 from shardmesh_router.errors import Harmful, Overloaded, RequestError
 from shardmesh_router.model import Model
+from shardmesh_router.record import Record
 
 # An answer that is present at this many crashes in a row runs alone, and after as many more fails.
 _CRASHES = 2
@@ -18,6 +19,8 @@ _CRASHES = 2
 _CLEARING_TOKENS = 4
 # Tokens that may wait for a reader, beside a few for each answer, before its answers are paused.
 _UNREAD_TOKENS = 512
+# A slow reader's answer is submitted again and again, and its trace must not grow with its length.
+_TRACED_RESUMPTIONS = 4
 
 
 class _Flight:
@@ -26,6 +29,8 @@ class _Flight:
         self.tokens = array("I")
         self.cancel: Callable[[], None] | None = None  # set while a cell has it
         self.was_accepted = False
+        self.was_interrupted = False  # since its last token
+        self.resumptions = 0
         self.crashes = 0
         self.cleared_at = 0  # a count of tokens
 
@@ -37,6 +42,9 @@ class _Flight:
         rest.token_ids.extend(self.tokens)
         rest.max_tokens -= len(self.tokens)
         rest.generated, rest.is_resumed = len(self.tokens), True
+        self.resumptions += not self.was_interrupted
+        rest.was_interrupted = self.was_interrupted
+        rest.is_untraced = self.resumptions > _TRACED_RESUMPTIONS and not self.was_interrupted
         if self.crashes >= _CRASHES:
             rest.tokens_alone = self.cleared_at - len(self.tokens)
         if self.tokens:
@@ -52,11 +60,13 @@ class Ticket:
         submissions: list[Submission],
         patience: float,
         first_patience: float,
+        record: Record | None = None,
     ) -> None:
         """The patiences are seconds to wait for a cell: between two tokens, and at the start."""
         self.open_answers = set(range(len(submissions)))  # of which the reader wants more
         self._cells = cells
         self._model = model
+        self._record = record
         self._flights = dict(enumerate(map(_Flight, submissions)))  # those with tokens to come
         self._grounded = set(self._flights)
         self._updates: Mailbox[tuple[int, RequestUpdate] | RequestError] = Mailbox()
@@ -65,6 +75,10 @@ class Ticket:
         self._unread, self._most_unread = 0, _UNREAD_TOKENS + 16 * len(submissions)
         self._waiting: asyncio.Task[None] | None = None
         self._take_off()
+
+    @property
+    def awaiting_cell(self) -> int:
+        return len(self._grounded) if self._waiting else 0
 
     async def take(self) -> list[tuple[int, RequestUpdate]]:
         """All tokens that have come, each with its answer's index. An error waits its turn."""
@@ -148,6 +162,9 @@ class Ticket:
             return
         self._seconds_left = self._patience
         flight.tokens.append(update.token.token_id)
+        flight.was_interrupted = False
+        if self._record:
+            self._record.token_arrived(index)
         if len(flight.tokens) >= flight.cleared_at:
             flight.crashes = 0
         if update.finish_reason:
@@ -162,6 +179,9 @@ class Ticket:
     def _interrupt(self, index: int, interruption: Interruption) -> None:
         flight = self._flights[index]
         self._ground(index)
+        flight.was_interrupted = True
+        if self._record:
+            self._record.interrupted(index, interruption.reason)
         if interruption.is_suspect:
             flight.crashes += 1
             flight.cleared_at = len(flight.tokens) + _CLEARING_TOKENS

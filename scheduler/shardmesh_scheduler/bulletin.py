@@ -5,6 +5,7 @@ import logging
 import re
 from collections.abc import Sequence
 
+from shardmesh_scheduler import metrics
 from shardmesh_scheduler.bring_up.fault import Fault
 
 _log = logging.getLogger(__name__)
@@ -41,5 +42,6 @@ def _identity(fault: Fault) -> object:
 
 def _publish(fault: Fault) -> None:
     _log.warning("%s", fault)
+    metrics.DIAGNOSES.labels(fault.code).inc()
     for agent in fault.agents:
         agent.tell(diagnosis=fault.diagnosis)

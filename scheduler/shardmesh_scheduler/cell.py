@@ -1,6 +1,7 @@
 """Keeps the seats that have joined in groups, says what is wrong, and places requests."""
 
 import asyncio
+import dataclasses
 import itertools
 import logging
 import time
@@ -175,6 +176,7 @@ class Cell:
     def _drop(self, agent: Agent, loss: Fault) -> None:
         self._avoided = [(fault, at) for fault, at in self._avoided if agent not in fault.agents]
         for formation in [one for one in self.formations if agent in one.crew.agents]:
+            formation.crew.end_attempt([dataclasses.replace(loss, culprits=[agent])])
             self._end(formation, for_clients([loss]))
 
     def _end(self, formation: Formation, reason: str) -> None:

@@ -1,5 +1,6 @@
 """One epoch of a tensor-parallel group: feeds its ranks the planner's steps."""
 
+import time
 from collections import Counter, deque
 from dataclasses import dataclass, field
 
@@ -7,10 +8,12 @@ from shardmesh_common.shares import has_room, lead_for_prefix
 from shardmesh_models.sharding import BLOCK_TOKENS
 from shardmesh_protos.v1 import membership_pb2 as pb
 from shardmesh_protos.v1.tokens_pb2 import PromptScores, SampledToken
+from shardmesh_scheduler import metrics
 from shardmesh_scheduler.core.planner import Limits, Plan, Planner
 from shardmesh_scheduler.grammars import MAX_GRAMMARS, Grammars
 from shardmesh_scheduler.members import Rank
 from shardmesh_scheduler.request import Request
+from shardmesh_scheduler.timesheet import RankTime, Timesheet
 
 # One runs while the next waits at the ranks, so they never idle for a round trip.
 _STEPS_IN_FLIGHT = 2
@@ -21,17 +24,21 @@ MAX_WAITING = 4096
 class _SentStep:
     number: int
     plan: Plan
-    unconfirmed: set[Rank]
+    times: dict[Rank, RankTime] = field(default_factory=dict)  # of the ranks that have confirmed it
     tokens: list[SampledToken] = field(default_factory=list)
     prompt_scores: dict[int, PromptScores] = field(default_factory=dict)
 
 
 class Group:
-    def __init__(self, epoch: int, ranks: list[Rank], limits: Limits) -> None:
+    def __init__(
+        self, epoch: int, ranks: list[Rank], limits: Limits, *, traces_steps: bool = False
+    ) -> None:
         self.epoch = epoch
         self.ranks = ranks
         self.requests: dict[int, Request] = {}
         self.planner = Planner(limits)
+        self.timesheet = Timesheet(ranks)
+        self._traces_steps = traces_steps
         self._in_flight: deque[_SentStep] = deque()
         self._steps_sent = 0
         self._by_client: Counter[int] = Counter()
@@ -87,7 +94,7 @@ class Group:
     def send_steps(self) -> None:
         while len(self._in_flight) < _STEPS_IN_FLIGHT and (plan := self.planner.plan()):
             self._steps_sent += 1
-            self._in_flight.append(_SentStep(self._steps_sent, plan, set(self.ranks)))
+            self._in_flight.append(_SentStep(self._steps_sent, plan))
             message = self._step_message(plan)
             for rank in self.ranks:
                 rank.outbox.put(message)
@@ -95,11 +102,14 @@ class Group:
     def confirm(self, rank: Rank, result: pb.StepResult) -> None:
         for step in self._in_flight:
             if (self.epoch, step.number) == (result.epoch, result.number):
-                step.unconfirmed.discard(rank)
+                spent = result.compute_seconds, result.wait_seconds
+                step.times[rank] = RankTime(*spent, time.time_ns())
                 step.tokens += result.tokens
                 step.prompt_scores.update(result.prompt_scores)
-        while self._in_flight and not self._in_flight[0].unconfirmed:
+        while self._in_flight and len(self._in_flight[0].times) == len(self.ranks):
             step = self._in_flight.popleft()
+            if step.plan.chunks:
+                self._account_for(step)
             for sequence_id in step.prompt_scores.keys() & self.requests.keys():
                 self.requests[sequence_id].add_scores(step.prompt_scores[sequence_id])
             token_ids = [token.token_id for token in step.tokens]
@@ -109,6 +119,16 @@ class Group:
                     del self.requests[sequence.id]
                     self._by_client[sequence.client] -= 1
         self.send_steps()
+
+    def _account_for(self, step: _SentStep) -> None:
+        for sequence in step.plan.admitted:
+            if request := self.requests.get(sequence.id):
+                request.trace.first_step_confirmed()
+        self.timesheet.add(step.times)
+        if self._traces_steps:
+            requests = (self.requests.get(chunk.sequence.id) for chunk in step.plan.chunks)
+            spans = [request.trace.span for request in requests if request]
+            self.timesheet.write_step(step.number, step.plan, step.times, spans)
 
     def _release(self, grammar_id: int) -> None:
         for request in self._grammars.confirm(grammar_id):
@@ -121,7 +141,11 @@ class Group:
         step = message.step
         step.epoch, step.number = self.epoch, self._steps_sent
         step.released_ids.extend(plan.released_ids)
-        step.admissions.extend(self.requests[one.id].admission() for one in plan.admitted)
+        for released in plan.released_ids:
+            if preempted := self.requests.get(released):  # one that has ended is gone from there
+                metrics.PREEMPTIONS.inc()
+                preempted.trace.preempted()
+        step.admissions.extend(self.requests[one.id].admit(self.timesheet) for one in plan.admitted)
         for sequence, start, length, new_blocks, _ in plan.chunks:
             step.chunks.add(
                 sequence_id=sequence.id, start=start, count=length, new_blocks=new_blocks

@@ -7,7 +7,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from opentelemetry.trace import NoOpTracer, Tracer
+
 from shardmesh_common.tasks import Mailbox
+from shardmesh_common.trace_export import tracer_of_rank
 from shardmesh_protos.v1 import membership_pb2 as pb
 from shardmesh_protos.v1.hosts_pb2 import Gpu
 from shardmesh_protos.v1.questions_pb2 import Answer, Question
@@ -72,6 +75,8 @@ class Rank:
     troubled_at: float | None = None
     is_disconnected: bool = False
     has_ended: bool = False
+    tracer: Tracer = field(default_factory=NoOpTracer)
+    place: dict[str, str] = field(default_factory=dict)  # as attributes of its spans
     on_result: Callable[["Rank", pb.StepResult], None] = lambda *_: None
     on_compiled: Callable[[int], None] = lambda *_: None
     outbox: Mailbox[pb.JoinRankResponse] = field(default_factory=Mailbox)
@@ -105,6 +110,12 @@ class Seat:
     def nccl_host(self) -> str:
         """Ranks that NCCL takes for neighbours have the same."""
         return self.agent.facts.variables.get("NCCL_HOSTID") or self.host
+
+    def introduce_rank(self) -> None:
+        """Let spans be written in its name."""
+        hello, rank = self.agent.hello, self.rank
+        rank.tracer = tracer_of_rank(self.host, rank.pid or hello.pid, hello.resource)
+        rank.place = {"shardmesh.host": self.host, "shardmesh.device": self.device}
 
     def restart(self) -> None:
         self.rank = Rank(self.rank.generation + 1, self.agent.build)

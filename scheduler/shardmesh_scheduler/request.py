@@ -1,16 +1,17 @@
 """A request from its submission to its end."""
 
 import itertools
+import time
 from collections.abc import Callable
 
-from opentelemetry.trace import StatusCode
-
 from shardmesh_common.finish_reasons import FINISH_REASONS
-from shardmesh_common.tracing import context_of, start_span
 from shardmesh_protos.v1.dispatch_pb2 import Interruption, RequestUpdate, Submission
 from shardmesh_protos.v1.membership_pb2 import Admission
 from shardmesh_protos.v1.tokens_pb2 import GrammarVocabulary, PromptScores, SampledToken, Sampling
+from shardmesh_scheduler import metrics
 from shardmesh_scheduler.core.sequence import Finish, Sequence
+from shardmesh_scheduler.request_trace import RequestTrace
+from shardmesh_scheduler.timesheet import Timesheet
 
 _sequence_ids = itertools.count()
 
@@ -42,16 +43,23 @@ class Request:
         self._sampling = Sampling()
         self._sampling.CopyFrom(submission.sampling)  # a view would keep the whole batch alive
         self._reply = reply
-        self._span = start_span("schedule", submission.trace_context)
+        self.trace = RequestTrace(submission)
+        self._submitted_tokens = len(submission.token_ids)
+        self._queued_at: float | None = time.monotonic()
+        self._is_decoding = False
 
-    def admission(self) -> Admission:
-        self._span.add_event("admitted")
+    def admit(self, timesheet: Timesheet) -> Admission:
+        if self._queued_at is not None:
+            metrics.QUEUE_SECONDS.observe(time.monotonic() - self._queued_at)
+            metrics.PREFIX_QUERIED.inc(self._submitted_tokens)
+            metrics.PREFIX_HITS.inc(self.sequence.cached_tokens or 0)
+        self._queued_at, self._is_decoding = None, False
+        self.trace.admitted(timesheet)
         return Admission(
             sequence_id=self.sequence.id,
             token_ids=self.sequence.tokens,
             prompt_length=self.sequence.prompt_length,
             sampling=self._sampling,
-            trace_context=context_of(self._span),
             grammar_id=self.grammar_id,
         )
 
@@ -68,22 +76,22 @@ class Request:
         self._send(update)
         if finish:
             self.close()
+        elif not self._is_decoding:
+            self._is_decoding = True
+            self.trace.decoding()
 
     def refuse(self, reason: str) -> None:
-        self._fail(RequestUpdate(overloaded=f"{reason} Try again later."), reason)
+        self._send(RequestUpdate(overloaded=f"{reason} Try again later."))
+        self.close(("overloaded", reason))
 
     def hand_back(self, reason: str, *, is_suspect: bool = False) -> None:
         interruption = Interruption(reason=reason, is_suspect=is_suspect)
-        self._fail(RequestUpdate(interruption=interruption), reason)
+        self._send(RequestUpdate(interruption=interruption))
+        self.close(("interrupted", reason))
 
-    def _fail(self, update: RequestUpdate, reason: str) -> None:
-        self._send(update)
-        self._span.set_status(StatusCode.ERROR, reason)
-        self.close()
-
-    def close(self) -> None:
-        self._span.set_attribute("shardmesh.cached_tokens", self.sequence.cached_tokens or 0)
-        self._span.end()
+    def close(self, failure: tuple[str, str] | None = None) -> None:
+        generated = len(self.sequence.tokens) - self._submitted_tokens
+        self.trace.end(self.sequence.cached_tokens or 0, generated, failure)
 
     def _send(self, update: RequestUpdate) -> None:
         update.request_id, update.cached_tokens = self._id, self.sequence.cached_tokens or 0

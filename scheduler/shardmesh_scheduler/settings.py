@@ -51,6 +51,8 @@ class EngineSettings:
     """auto takes sampling defaults from the model's generation_config.json. The others do not."""
     seed: int | None = None
     """Makes the seeds repeatable that a router picks for requests without one."""
+    trace_steps: bool = False
+    """Also export a span for each step, linked to the traced requests in it."""
 
     def check(self) -> None:
         most = 2**31 - 1

@@ -1,15 +1,22 @@
-"""The cell's state, for `shardmesh status`."""
+"""The cell's state, for `shardmesh status`, for routers and for the metrics."""
 
+import asyncio
+import contextlib
 import os
 import socket
 from typing import Any
 
+from shardmesh_common.metrics import exposition
 from shardmesh_protos.v1 import status_pb2 as pb
 from shardmesh_protos.v1.membership_pb2 import Phase, RankReady
+from shardmesh_protos.v1.questions_pb2 import Nothing
 from shardmesh_protos.v1.status_pb2_grpc import StatusServicer
+from shardmesh_scheduler import metrics
 from shardmesh_scheduler.bring_up.formation import Formation
 from shardmesh_scheduler.cell import Cell
 from shardmesh_scheduler.members import Agent, Seat
+
+_WORKER_SECONDS = 0.5  # within the time that a router waits
 
 
 class StatusService(StatusServicer):
@@ -17,15 +24,28 @@ class StatusService(StatusServicer):
         self._cell = cell
 
     async def GetStatus(self, request: pb.GetStatusRequest, context: Any) -> pb.GetStatusResponse:
-        cell = self._cell
-        return pb.GetStatusResponse(
-            ready=cell.readiness.ready,
-            model=cell.model.card.name,
-            scheduler=pb.SchedulerStatus(host=socket.gethostname(), pid=os.getpid()),
-            workers=map(_worker, cell.roster.agents.values()),
-            groups=map(_group, cell.formations),
-            diagnoses=[fault.diagnosis for fault in cell.faults()],
-        )
+        return status_of(self._cell)
+
+    async def GetMetrics(
+        self, request: pb.GetMetricsRequest, context: Any
+    ) -> pb.GetMetricsResponse:
+        text = exposition(metrics.own(status_of(self._cell)))
+        if agent := next(iter(self._cell.roster.agents.values()), None):
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_WORKER_SECONDS):
+                    text += (await agent.ask(metrics=Nothing())).metrics
+        return pb.GetMetricsResponse(exposition=text)
+
+
+def status_of(cell: Cell) -> pb.GetStatusResponse:
+    return pb.GetStatusResponse(
+        ready=cell.readiness.ready,
+        model=cell.model.card.name,
+        scheduler=pb.SchedulerStatus(host=socket.gethostname(), pid=os.getpid()),
+        workers=map(_worker, cell.roster.agents.values()),
+        groups=map(_group, cell.formations),
+        diagnoses=[fault.diagnosis for fault in cell.faults()],
+    )
 
 
 def _phase(phase: Phase) -> dict[str, Any]:
@@ -54,6 +74,8 @@ def _group(formation: Formation) -> pb.GroupStatus:
         status.kv_blocks = planner.pool.capacity
         status.kv_blocks_used, status.kv_blocks_cached = planner.pool.used, planner.pool.idle
         status.preemptions = planner.preemptions % 2**32
+        for rank, spent in zip(status.ranks, formation.group.timesheet.reading.ranks, strict=True):
+            rank.compute_seconds, rank.wait_seconds = spent.compute, spent.wait
     return status
 
 

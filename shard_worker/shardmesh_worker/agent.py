@@ -17,14 +17,18 @@ from shardmesh_common.addresses import Address
 from shardmesh_common.credentials import token_metadata
 from shardmesh_common.dialling import HEARTBEAT_SECONDS, send, stay_connected, until_lost
 from shardmesh_common.errors import DiagnosedError, sentence
+from shardmesh_common.metrics import exposition
+from shardmesh_common.metrics_port import serving_metrics
 from shardmesh_common.source import source_digests
 from shardmesh_common.tasks import Mailbox, in_background, together
+from shardmesh_common.trace_export import operators_resource
 from shardmesh_protos.v1 import membership_pb2 as pb
 from shardmesh_protos.v1.hosts_pb2 import HostFacts
 from shardmesh_protos.v1.membership_pb2_grpc import MembershipStub
 from shardmesh_protos.v1.questions_pb2 import Answer, Nothing, Question
 from shardmesh_worker import probe
 from shardmesh_worker.facts import host_facts, host_warnings
+from shardmesh_worker.metrics import WorkerMetrics
 from shardmesh_worker.model_copy import ModelCopy
 from shardmesh_worker.rank_process import RankSpec
 from shardmesh_worker.resources import cpu_domain
@@ -57,21 +61,27 @@ class CheckedUp(Exception):
         self.checkup = checkup
 
 
-async def run_agent(settings: WorkerSettings) -> None:
-    source = source_digests()
-    await stay_connected(settings.scheduler, lambda to: _Membership(settings, source).run(to))
+async def run_agent(settings: WorkerSettings, metrics_address: Address | None = None) -> None:
+    source, metrics = source_digests(), WorkerMetrics(settings.devices)
+    async with serving_metrics(metrics_address, metrics.page):
+        await stay_connected(
+            settings.scheduler, lambda to: _Membership(settings, source, metrics).run(to)
+        )
 
 
 async def join_once(settings: WorkerSettings, channel: grpc.aio.Channel) -> None:
     with until_lost(settings.scheduler):
-        await _Membership(settings, source_digests()).run(channel)
+        await _Membership(settings, source_digests(), WorkerMetrics(settings.devices)).run(channel)
 
 
 class _Membership:
     """One stream to the scheduler. Ranks end with it, since their groups do."""
 
-    def __init__(self, settings: WorkerSettings, source: dict[str, str]) -> None:
+    def __init__(
+        self, settings: WorkerSettings, source: dict[str, str], metrics: WorkerMetrics
+    ) -> None:
         self._settings = settings
+        self._metrics = metrics
         self._source = source
         self._id = secrets.token_hex(8)
         self._outbox: Mailbox[pb.JoinAgentRequest] = Mailbox()
@@ -97,6 +107,7 @@ class _Membership:
             await asyncio.wait([self._spawn(call.code())], timeout=_GOODBYE_SECONDS)
             raise
         finally:
+            self._metrics.seats, self._metrics.has_joined = [], False
             self._listeners.close()
             for task in self._tasks:
                 task.cancel()
@@ -120,6 +131,7 @@ class _Membership:
             source=self._source,
             dialled=str(settings.scheduler),
             is_doctor=settings.is_doctor,
+            resource=operators_resource(),
         )
 
     async def _listen(self, messages: AsyncIterator[pb.JoinAgentResponse]) -> None:
@@ -130,6 +142,7 @@ class _Membership:
                 case "question":
                     self._spawn(self._answer(message.question))
                 case "restart":
+                    self._metrics.restarts[message.restart.seat] += 1
                     self._seats[message.restart.seat].restart(message.restart.generation)
                 case "diagnosis":
                     _log.warning("%s", sentence(message.diagnosis))
@@ -144,6 +157,7 @@ class _Membership:
 
     async def _begin(self, welcome: pb.Welcome) -> None:
         settings = self._settings
+        self._metrics.seats, self._metrics.has_joined = self._seats, True
         if dict(welcome.source) != self._source:
             self._spawn(_await_reinstall(dict(welcome.source), settings))
             return
@@ -178,6 +192,8 @@ class _Membership:
                 seats = [self._seats[index] for index in question.ranks.seats]
                 states = (seat.state(with_stack=question.ranks.with_stacks) for seat in seats)
                 answer.ranks.extend(await together(*states))
+            case "metrics":
+                answer.metrics = exposition(self._metrics.own())
         self._send(answer=answer)
 
     async def _facts(self) -> HostFacts:

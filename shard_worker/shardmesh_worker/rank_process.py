@@ -105,7 +105,7 @@ class RankProcess:
             await self._wait(_STACK_SECONDS)
 
     async def stop(self, *, gently: bool) -> None:
-        """Kill it, `gently` after a moment in which it can export its traces."""
+        """Kill it, `gently` after a moment in which it can end by itself."""
         try:
             if gently:
                 with contextlib.suppress(ProcessLookupError):

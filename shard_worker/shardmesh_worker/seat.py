@@ -53,6 +53,9 @@ class Seat:
             await (await self.settled()).dump_stack()
         return (await self.settled()).state()
 
+    def state_now(self) -> RankState | None:
+        return self._rank.state() if self._rank else None
+
     def _is_outdated(self) -> bool:
         return self._spec.generation != self._wanted
 

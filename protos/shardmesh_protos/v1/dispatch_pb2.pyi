@@ -142,6 +142,8 @@ class Submission(_message.Message):
     IS_RESUMED_FIELD_NUMBER: _builtins.int
     TOKENS_ALONE_FIELD_NUMBER: _builtins.int
     CLIENT_FIELD_NUMBER: _builtins.int
+    WAS_INTERRUPTED_FIELD_NUMBER: _builtins.int
+    IS_UNTRACED_FIELD_NUMBER: _builtins.int
     request_id: _builtins.int
     """Unique on this stream."""
     max_tokens: _builtins.int
@@ -160,6 +162,10 @@ class Submission(_message.Message):
     """It is suspected of crashes, and has its group to itself for this many tokens."""
     client: _builtins.int
     """Stands for the API key. Clients get equal shares."""
+    was_interrupted: _builtins.bool
+    """Its last group was lost, so computing its tokens again is a recovery."""
+    is_untraced: _builtins.bool
+    """It has been submitted so often that its trace gets no more spans."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The prompt, and then what has been generated."""
@@ -187,10 +193,12 @@ class Submission(_message.Message):
         is_resumed: _builtins.bool = ...,
         tokens_alone: _builtins.int = ...,
         client: _builtins.int = ...,
+        was_interrupted: _builtins.bool = ...,
+        is_untraced: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "client", b"client", "generated", b"generated", "grammar", b"grammar", "is_resumed", b"is_resumed", "max_tokens", b"max_tokens", "priority", b"priority", "request_id", b"request_id", "sampling", b"sampling", "token_ids", b"token_ids", "tokens_alone", b"tokens_alone", "trace_context", b"trace_context"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "client", b"client", "generated", b"generated", "grammar", b"grammar", "is_resumed", b"is_resumed", "is_untraced", b"is_untraced", "max_tokens", b"max_tokens", "priority", b"priority", "request_id", b"request_id", "sampling", b"sampling", "token_ids", b"token_ids", "tokens_alone", b"tokens_alone", "trace_context", b"trace_context", "was_interrupted", b"was_interrupted"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

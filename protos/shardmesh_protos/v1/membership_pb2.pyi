@@ -104,6 +104,26 @@ class AgentHello(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class ResourceEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     AGENT_ID_FIELD_NUMBER: _builtins.int
     HOST_FIELD_NUMBER: _builtins.int
     PID_FIELD_NUMBER: _builtins.int
@@ -115,6 +135,7 @@ class AgentHello(_message.Message):
     SOURCE_FIELD_NUMBER: _builtins.int
     DIALLED_FIELD_NUMBER: _builtins.int
     IS_DOCTOR_FIELD_NUMBER: _builtins.int
+    RESOURCE_FIELD_NUMBER: _builtins.int
     agent_id: _builtins.str
     """Random, and repeated by the agent's ranks."""
     host: _builtins.str
@@ -145,6 +166,10 @@ class AgentHello(_message.Message):
     def source(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """The digest of each source file, as it was when the agent started."""
 
+    @_builtins.property
+    def resource(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """The operator's OpenTelemetry resource attributes, for the spans of its ranks."""
+
     def __init__(
         self,
         *,
@@ -159,10 +184,11 @@ class AgentHello(_message.Message):
         source: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         dialled: _builtins.str = ...,
         is_doctor: _builtins.bool = ...,
+        resource: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["facts", b"facts"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent_id", b"agent_id", "cpu_domain", b"cpu_domain", "cpus", b"cpus", "devices", b"devices", "dialled", b"dialled", "facts", b"facts", "host", b"host", "is_doctor", b"is_doctor", "pid", b"pid", "ranks", b"ranks", "source", b"source"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent_id", b"agent_id", "cpu_domain", b"cpu_domain", "cpus", b"cpus", "devices", b"devices", "dialled", b"dialled", "facts", b"facts", "host", b"host", "is_doctor", b"is_doctor", "pid", b"pid", "ranks", b"ranks", "resource", b"resource", "source", b"source"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1069,10 +1095,16 @@ class StepResult(_message.Message):
     NUMBER_FIELD_NUMBER: _builtins.int
     TOKENS_FIELD_NUMBER: _builtins.int
     PROMPT_SCORES_FIELD_NUMBER: _builtins.int
+    COMPUTE_SECONDS_FIELD_NUMBER: _builtins.int
+    WAIT_SECONDS_FIELD_NUMBER: _builtins.int
     epoch: _builtins.int
     """As in the step."""
     number: _builtins.int
     """As in the step."""
+    compute_seconds: _builtins.float
+    """The rank's time in the step, outside collectives."""
+    wait_seconds: _builtins.float
+    """Its time in collectives."""
     @_builtins.property
     def tokens(self) -> _containers.RepeatedCompositeFieldContainer[_tokens_pb2.SampledToken]:
         """From rank 0 only: a token for each chunk that sampled, in order."""
@@ -1088,10 +1120,12 @@ class StepResult(_message.Message):
         number: _builtins.int = ...,
         tokens: _abc.Iterable[_tokens_pb2.SampledToken] | None = ...,
         prompt_scores: _abc.Mapping[_builtins.int, _tokens_pb2.PromptScores] | None = ...,
+        compute_seconds: _builtins.float = ...,
+        wait_seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["epoch", b"epoch", "number", b"number", "prompt_scores", b"prompt_scores", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["compute_seconds", b"compute_seconds", "epoch", b"epoch", "number", b"number", "prompt_scores", b"prompt_scores", "tokens", b"tokens", "wait_seconds", b"wait_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -32,6 +32,7 @@ class Question(_message.Message):
     LISTEN_FIELD_NUMBER: _builtins.int
     DIAL_FIELD_NUMBER: _builtins.int
     RANKS_FIELD_NUMBER: _builtins.int
+    METRICS_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """Repeated in the answer."""
     @_builtins.property
@@ -54,6 +55,10 @@ class Question(_message.Message):
     def ranks(self) -> Global___RanksQuestion:
         """The state of some ranks."""
 
+    @_builtins.property
+    def metrics(self) -> Global___Nothing:
+        """The worker's metrics."""
+
     def __init__(
         self,
         *,
@@ -63,12 +68,13 @@ class Question(_message.Message):
         listen: Global___ProbeTargets | None = ...,
         dial: Global___DialQuestion | None = ...,
         ranks: Global___RanksQuestion | None = ...,
+        metrics: Global___Nothing | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["dial", b"dial", "facts", b"facts", "listen", b"listen", "ranks", b"ranks", "topic", b"topic", "weights", b"weights"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["dial", b"dial", "facts", b"facts", "listen", b"listen", "metrics", b"metrics", "ranks", b"ranks", "topic", b"topic", "weights", b"weights"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["dial", b"dial", "facts", b"facts", "id", b"id", "listen", b"listen", "ranks", b"ranks", "topic", b"topic", "weights", b"weights"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dial", b"dial", "facts", b"facts", "id", b"id", "listen", b"listen", "metrics", b"metrics", "ranks", b"ranks", "topic", b"topic", "weights", b"weights"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_topic: _TypeAlias = _typing.Literal["facts", "weights", "listen", "dial", "ranks"]  # noqa: Y015
+    _WhichOneofReturnType_topic: _TypeAlias = _typing.Literal["facts", "weights", "listen", "dial", "ranks", "metrics"]  # noqa: Y015
     _WhichOneofArgType_topic: _TypeAlias = _typing.Literal["topic", b"topic"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_topic) -> _WhichOneofReturnType_topic | None: ...
 
@@ -209,8 +215,11 @@ class Answer(_message.Message):
     TARGETS_FIELD_NUMBER: _builtins.int
     PROBES_FIELD_NUMBER: _builtins.int
     RANKS_FIELD_NUMBER: _builtins.int
+    METRICS_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """As in the question."""
+    metrics: _builtins.bytes
+    """For `metrics`, in Prometheus' text format."""
     @_builtins.property
     def facts(self) -> _hosts_pb2.HostFacts:
         """For `facts`."""
@@ -240,10 +249,11 @@ class Answer(_message.Message):
         targets: _abc.Iterable[_hosts_pb2.ProbeTarget] | None = ...,
         probes: _abc.Iterable[_hosts_pb2.ProbeResult] | None = ...,
         ranks: _abc.Iterable[Global___RankState] | None = ...,
+        metrics: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["facts", b"facts", "weights", b"weights"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["facts", b"facts", "id", b"id", "probes", b"probes", "ranks", b"ranks", "targets", b"targets", "weights", b"weights"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["facts", b"facts", "id", b"id", "metrics", b"metrics", "probes", b"probes", "ranks", b"ranks", "targets", b"targets", "weights", b"weights"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -20,6 +20,45 @@ else:
 DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
+class GetMetricsRequest(_message.Message):
+    """Asks for the metrics."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetMetricsRequest: _TypeAlias = GetMetricsRequest  # noqa: Y015
+
+@_typing.final
+class GetMetricsResponse(_message.Message):
+    """The metrics of the scheduler and its first worker, without those that a router has too."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    EXPOSITION_FIELD_NUMBER: _builtins.int
+    exposition: _builtins.bytes
+    """In Prometheus' text format."""
+    def __init__(
+        self,
+        *,
+        exposition: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["exposition", b"exposition"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetMetricsResponse: _TypeAlias = GetMetricsResponse  # noqa: Y015
+
+@_typing.final
 class GetStatusRequest(_message.Message):
     """Asks for the status."""
 
@@ -233,6 +272,8 @@ class RankStatus(_message.Message):
     KV_BLOCK_BYTES_FIELD_NUMBER: _builtins.int
     DEVICE_FIELD_NUMBER: _builtins.int
     INTERFACE_FIELD_NUMBER: _builtins.int
+    COMPUTE_SECONDS_FIELD_NUMBER: _builtins.int
+    WAIT_SECONDS_FIELD_NUMBER: _builtins.int
     rank: _builtins.int
     """Its index."""
     host: _builtins.str
@@ -255,6 +296,10 @@ class RankStatus(_message.Message):
     """What it runs on, such as "cpu" or "cuda:1"."""
     interface: _builtins.str
     """The network interface that was chosen for it, once probed."""
+    compute_seconds: _builtins.float
+    """Its time in this epoch's steps, outside collectives."""
+    wait_seconds: _builtins.float
+    """Its time in their collectives."""
     def __init__(
         self,
         *,
@@ -269,10 +314,12 @@ class RankStatus(_message.Message):
         kv_block_bytes: _builtins.int = ...,
         device: _builtins.str = ...,
         interface: _builtins.str = ...,
+        compute_seconds: _builtins.float = ...,
+        wait_seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_progress", b"_progress", "progress", b"progress"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_progress", b"_progress", "backend", b"backend", "device", b"device", "host", b"host", "interface", b"interface", "kv_block_bytes", b"kv_block_bytes", "phase", b"phase", "pid", b"pid", "progress", b"progress", "rank", b"rank", "threads", b"threads", "transport", b"transport"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_progress", b"_progress", "backend", b"backend", "compute_seconds", b"compute_seconds", "device", b"device", "host", b"host", "interface", b"interface", "kv_block_bytes", b"kv_block_bytes", "phase", b"phase", "pid", b"pid", "progress", b"progress", "rank", b"rank", "threads", b"threads", "transport", b"transport", "wait_seconds", b"wait_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__progress: _TypeAlias = _typing.Literal["progress"]  # noqa: Y015
     _WhichOneofArgType__progress: _TypeAlias = _typing.Literal["_progress", b"_progress"]  # noqa: Y015

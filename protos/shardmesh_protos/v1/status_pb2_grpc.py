@@ -40,6 +40,11 @@ class StatusStub:
                 request_serializer=shardmesh__protos_dot_v1_dot_status__pb2.GetStatusRequest.SerializeToString,
                 response_deserializer=shardmesh__protos_dot_v1_dot_status__pb2.GetStatusResponse.FromString,
                 _registered_method=True)
+        self.GetMetrics = channel.unary_unary(
+                '/shardmesh.v1.Status/GetMetrics',
+                request_serializer=shardmesh__protos_dot_v1_dot_status__pb2.GetMetricsRequest.SerializeToString,
+                response_deserializer=shardmesh__protos_dot_v1_dot_status__pb2.GetMetricsResponse.FromString,
+                _registered_method=True)
 
 
 class StatusServicer:
@@ -53,6 +58,13 @@ class StatusServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetMetrics(self, request, context):
+        """For the router of `shardmesh serve`, which has the only HTTP port.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_StatusServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -60,6 +72,11 @@ def add_StatusServicer_to_server(servicer, server):
                     servicer.GetStatus,
                     request_deserializer=shardmesh__protos_dot_v1_dot_status__pb2.GetStatusRequest.FromString,
                     response_serializer=shardmesh__protos_dot_v1_dot_status__pb2.GetStatusResponse.SerializeToString,
+            ),
+            'GetMetrics': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetMetrics,
+                    request_deserializer=shardmesh__protos_dot_v1_dot_status__pb2.GetMetricsRequest.FromString,
+                    response_serializer=shardmesh__protos_dot_v1_dot_status__pb2.GetMetricsResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -90,6 +107,33 @@ class Status:
             '/shardmesh.v1.Status/GetStatus',
             shardmesh__protos_dot_v1_dot_status__pb2.GetStatusRequest.SerializeToString,
             shardmesh__protos_dot_v1_dot_status__pb2.GetStatusResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetMetrics(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/shardmesh.v1.Status/GetMetrics',
+            shardmesh__protos_dot_v1_dot_status__pb2.GetMetricsRequest.SerializeToString,
+            shardmesh__protos_dot_v1_dot_status__pb2.GetMetricsResponse.FromString,
             options,
             channel_credentials,
             insecure,

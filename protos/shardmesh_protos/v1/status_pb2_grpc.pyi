@@ -35,6 +35,8 @@ class StatusStub:
     def __new__(cls, channel: _aio.Channel) -> StatusAsyncStub: ...
     GetStatus: _grpc.UnaryUnaryMultiCallable[_status_pb2.GetStatusRequest, _status_pb2.GetStatusResponse]
     """Describes the cell as it is now."""
+    GetMetrics: _grpc.UnaryUnaryMultiCallable[_status_pb2.GetMetricsRequest, _status_pb2.GetMetricsResponse]
+    """For the router of `shardmesh serve`, which has the only HTTP port."""
 
 @_typing.type_check_only
 class StatusAsyncStub(StatusStub):
@@ -43,6 +45,8 @@ class StatusAsyncStub(StatusStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     GetStatus: _aio.UnaryUnaryMultiCallable[_status_pb2.GetStatusRequest, _status_pb2.GetStatusResponse]  # type: ignore[assignment]
     """Describes the cell as it is now."""
+    GetMetrics: _aio.UnaryUnaryMultiCallable[_status_pb2.GetMetricsRequest, _status_pb2.GetMetricsResponse]  # type: ignore[assignment]
+    """For the router of `shardmesh serve`, which has the only HTTP port."""
 
 class StatusServicer(metaclass=_abc_1.ABCMeta):
     """Served by the scheduler, for operators."""
@@ -54,5 +58,13 @@ class StatusServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_status_pb2.GetStatusResponse, _abc.Awaitable[_status_pb2.GetStatusResponse]]:
         """Describes the cell as it is now."""
+
+    @_abc_1.abstractmethod
+    def GetMetrics(
+        self,
+        request: _status_pb2.GetMetricsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_status_pb2.GetMetricsResponse, _abc.Awaitable[_status_pb2.GetMetricsResponse]]:
+        """For the router of `shardmesh serve`, which has the only HTTP port."""
 
 def add_StatusServicer_to_server(servicer: StatusServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -2,7 +2,6 @@
 
 import asyncio
 import codecs
-import importlib.metadata
 
 import fastapi
 import pydantic_core
@@ -13,22 +12,25 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from shardmesh_common import metrics
 from shardmesh_router.access import Access
 from shardmesh_router.engine import Engine
 from shardmesh_router.errors import Invalid, RequestError
+from shardmesh_router.monitoring import OPEN_PATHS, add_monitoring
 from shardmesh_router.openai_api import bodies
 from shardmesh_router.openai_api.replies import ChatReply, CompletionReply, Reply, error_object
 from shardmesh_router.openai_api.responses import AnswerResponse, error_response
 from shardmesh_router.openai_api.schema import ERROR_RESPONSES, add_bodies, taking
+from shardmesh_router.record import recording_refusal
 from shardmesh_router.request import MAX_REQUEST_BYTES, Caller, Json, validate
 
 _BODY_SECONDS = 60
 
 
-def create_app(engine: Engine, access: Access) -> fastapi.FastAPI:
+def create_app(engine: Engine, access: Access, *, relays_metrics: bool = False) -> fastapi.FastAPI:
     app = fastapi.FastAPI(
         title="Shardmesh",
-        version=_version(),
+        version=metrics.version(),
         description="Answers have the shapes of OpenAI's API.",
         redoc_url=None,
         responses=ERROR_RESPONSES,
@@ -38,6 +40,7 @@ def create_app(engine: Engine, access: Access) -> fastapi.FastAPI:
     _add_generation(app, engine, access)
     _add_tokenizer(app, engine, access)
     _add_facts(app, engine)
+    add_monitoring(app, engine, relays_metrics=relays_metrics)
     add_bodies(app)
 
     @app.exception_handler(RequestError)
@@ -69,19 +72,21 @@ def _add_generation(app: fastapi.FastAPI, engine: Engine, access: Access) -> Non
     @app.post("/v1/completions", openapi_extra=taking(bodies.CompletionBody, streams=True))
     async def completions(http: fastapi.Request) -> fastapi.Response:
         """Continue one prompt or several."""
-        data, caller = await _receive(http, access)
-        body = validate(bodies.CompletionBody, data)
-        return answer(caller, body, CompletionReply)
+        with recording_refusal(False, http.headers):
+            data, caller = await _receive(http, access)
+            body = validate(bodies.CompletionBody, data)
+            return answer(caller, body, CompletionReply)
 
     @app.post("/v1/chat/completions", openapi_extra=taking(bodies.ChatBody, streams=True))
     async def chat_completions(http: fastapi.Request) -> fastapi.Response:
         """Answer a conversation."""
-        data, caller = await _receive(http, access)
-        body = validate(bodies.ChatBody, data)
-        source = engine.cells.model(body.model).template.source
-        if body.reasoning_effort and "reasoning_effort" not in source:
-            raise Invalid("This model's chat template has no use for it.", "reasoning_effort")
-        return answer(caller, body, ChatReply)
+        with recording_refusal(True, http.headers):
+            data, caller = await _receive(http, access)
+            body = validate(bodies.ChatBody, data)
+            source = engine.cells.model(body.model).template.source
+            if body.reasoning_effort and "reasoning_effort" not in source:
+                raise Invalid("This model's chat template has no use for it.", "reasoning_effort")
+            return answer(caller, body, ChatReply)
 
 
 def _add_tokenizer(app: fastapi.FastAPI, engine: Engine, access: Access) -> None:
@@ -140,18 +145,11 @@ def _add_facts(app: fastapi.FastAPI, engine: Engine) -> None:
         return {"version": app.version}
 
 
-def _version() -> str:
-    try:
-        return importlib.metadata.version("shardmesh")
-    except importlib.metadata.PackageNotFoundError:  # it runs from a plain checkout
-        return "unknown"
-
-
 def _requiring_key(app: ASGIApp, access: Access) -> ASGIApp:
     async def guard(scope: Scope, receive: Receive, send: Send) -> None:
         target = app
         try:
-            if scope["path"] != "/health":
+            if scope["path"] != "/health" and scope["path"] not in OPEN_PATHS:
                 access.client_of(Headers(scope=scope))
         except RequestError as error:
             target = error_response(error)

@@ -57,6 +57,7 @@ class Checks:
                 if not self._ladder.step:
                     self.workaround = None
                     raise Failed(fault) from None
+                crew.end_attempt([fault])
                 crew.renew()
                 crew.roster.announce()
                 await asyncio.sleep(0)  # so that the log has the fault before the next try

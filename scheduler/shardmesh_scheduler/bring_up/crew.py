@@ -3,12 +3,13 @@
 import asyncio
 import enum
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from shardmesh_common.tasks import together
 from shardmesh_protos.v1.membership_pb2 import Phase
 from shardmesh_protos.v1.questions_pb2 import RanksQuestion, RankState
 from shardmesh_scheduler.bring_up import inquest
+from shardmesh_scheduler.bring_up.attempt_trace import AttemptTrace
 from shardmesh_scheduler.bring_up.fault import Failed, Fault
 from shardmesh_scheduler.bring_up.inquest import Witness
 from shardmesh_scheduler.members import Agent, Rank, Seat
@@ -49,6 +50,7 @@ class Crew:
         self.epoch = next(roster.epochs)
         self.stage = self.furthest = Stage.COMPARING  # the latter, since the last fault
         self._logged: set[Stage] = set()
+        self._trace = AttemptTrace(id)
 
     @property
     def ranks(self) -> list[Rank]:
@@ -64,10 +66,19 @@ class Crew:
 
     def enter(self, stage: Stage) -> None:
         self.stage, self.furthest = stage, max(stage, self.furthest)
+        self._note_phases()
         if stage not in self._logged and stage != Stage.SERVING:  # checks repeat every few seconds
             self._logged.add(stage)
             _log.info("%s, epoch %d: %s", self.id, self.epoch, stage)
         self.roster.announce()
+
+    def end_attempt(self, faults: Sequence[Fault] = ()) -> dict[str, str]:
+        """Export its trace, and return the fields that lead from the log to that."""
+        return self._trace.end(self.epoch, faults)
+
+    def _note_phases(self) -> None:
+        if self.stage != Stage.SERVING:
+            self._trace.note({seat: self.phase_of(seat).name for seat in self.seats})
 
     def renew(self) -> bool:
         """Replace the ranks that cannot join a new epoch, and say whether there were any."""
@@ -85,8 +96,13 @@ class Crew:
 
     async def until(self, condition: Callable[[], object]) -> None:
         """Agents hold the deadlines: a rank that ends or stalls makes this raise RankFailed."""
+
+        def is_over() -> object:
+            self._note_phases()
+            return self.is_troubled or condition()
+
         while True:
-            await self.roster.changed.until(lambda: self.is_troubled or condition())
+            await self.roster.changed.until(is_over)
             if not self.is_troubled:
                 return
             await self._investigate()

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 
 from shardmesh_common.tasks import race
 from shardmesh_protos.v1 import membership_pb2 as pb
+from shardmesh_scheduler import metrics
 from shardmesh_scheduler.bring_up import links, memory, weights
 from shardmesh_scheduler.bring_up.checks import Checks
 from shardmesh_scheduler.bring_up.crew import Crew, RankFailed, Stage
@@ -121,9 +122,13 @@ class Formation:
             step_tokens=settings.step_tokens(crew.kind),
             prefix_caching=settings.enable_prefix_caching,
         )
-        group = self.group = Group(crew.epoch, crew.ranks, limits)
+        for seat in crew.seats:
+            seat.introduce_rank()
+        group = Group(crew.epoch, crew.ranks, limits, traces_steps=settings.trace_steps)
+        self.group = group
         self._faults, self._failed_starts = [], 0
-        _log.info("%s is serving, with a KV cache of %d tokens", crew.id, group.capacity)
+        ids = {"fields": crew.end_attempt()}
+        _log.info("%s is serving, with a KV cache of %d tokens", crew.id, group.capacity, extra=ids)
         if group.capacity < model.max_length:
             _log.warning(
                 "That is less than the model's context of %d tokens, so longer requests are "
@@ -137,6 +142,7 @@ class Formation:
     def _after(self, failed: Failed) -> float:
         """Note the faults and clear up. Returns the time to wait before the next try."""
         crew, faults = self.crew, failed.faults
+        crew.end_attempt(faults)
         was_capturing = isinstance(failed, RankFailed) and "capturing" in failed.phases
         if was_capturing and not self._purpose.graphs_given_up:
             self._purpose.graphs_given_up, faults = _without_graphs(faults[0]), []
@@ -162,6 +168,7 @@ class Formation:
     def _stop_serving(self, reason: str, *, has_crashed: bool = False) -> None:
         group, self.group = self.group, None
         if group:
+            metrics.GROUP_FAILURES.inc()
             self._on_stop()
             group.end(reason, has_crashed=has_crashed)
 
@@ -182,6 +189,7 @@ class Formation:
                 return copies
             except Failed as failed:
                 self._weights_faults = failed.faults
+                crew.end_attempt(failed.faults)
                 for agent in (agent for fault in failed.faults for agent in fault.agents):
                     agent.has_right_weights = False
             finally:

@@ -11,7 +11,6 @@ from typing import NoReturn
 from shardmesh_common import lifeline
 from shardmesh_common.errors import DiagnosedError, OperatorError
 from shardmesh_common.logs import configure_logging
-from shardmesh_common.tracing import exporting_traces
 from shardmesh_models.errors import ModelError
 from shardmesh_worker.progress import Activity, Progress
 from shardmesh_worker.rank_process import RankSpec
@@ -39,8 +38,7 @@ def main() -> NoReturn:
 
         signal.signal(signal.SIGTERM, lambda *_: sys.exit())
         sys.unraisablehook = _unless_exit
-        with exporting_traces("worker"):
-            live(spec, progress)
+        live(spec, progress)
     except SystemExit:
         os._exit(0)
     except DiagnosedError as error:

@@ -10,6 +10,7 @@ from torch import Tensor
 from shardmesh_protos.v1.membership_pb2 import Assignment
 from shardmesh_worker.backends.interface import Floats
 from shardmesh_worker.progress import COLLECTIVE_SECONDS, Activity, Progress
+from shardmesh_worker.rank.stopwatch import Stopwatch
 
 
 class Group(Protocol):
@@ -40,11 +41,17 @@ class TorchGroup:
     """gloo between CPUs, NCCL between GPUs."""
 
     def __init__(
-        self, place: Assignment, store: Any, device: torch.device, progress: Progress
+        self,
+        place: Assignment,
+        store: Any,
+        device: torch.device,
+        progress: Progress,
+        stopwatch: Stopwatch,
     ) -> None:
         self.rank, self.size = place.rank, place.size
         self.transport = "gloo" if device.type == "cpu" else "nccl"
         self._progress = progress
+        self._stopwatch = stopwatch
         timeout = timedelta(seconds=COLLECTIVE_SECONDS)
         self._gloo = _gloo_on(place, store, timeout) if device.type == "cpu" else None
         if device.type != "cpu":
@@ -60,7 +67,8 @@ class TorchGroup:
     def all_reduce(self, x: Tensor | Floats) -> None:
         total = torch.as_tensor(x)
         if self.transport == "nccl":
-            dist.all_reduce(total)
+            with self._stopwatch:
+                dist.all_reduce(total)
             return
         # The order of gloo's own sum depends on the size, so on the batch.
         first, *others = self.all_gather(total)
@@ -71,10 +79,11 @@ class TorchGroup:
     def all_gather(self, x: Tensor) -> Tensor:
         gathered = x.new_empty((self.size, *x.shape))
         self._progress.advance(Activity.WAITING_FOR_PEERS)
-        if self._gloo:
-            self._gloo.allgather([list(gathered)], [x.contiguous()]).wait()
-        else:
-            dist.all_gather(list(gathered), x.contiguous())
+        with self._stopwatch:
+            if self._gloo:
+                self._gloo.allgather([list(gathered)], [x.contiguous()]).wait()
+            else:
+                dist.all_gather(list(gathered), x.contiguous())
         self._progress.advance(Activity.COMPUTING)
         return gathered
 

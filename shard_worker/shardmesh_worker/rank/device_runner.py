@@ -50,10 +50,9 @@ class DeviceRunner:
     def launch(self, step: Step) -> Callable[[], StepResult]:
         """Queue the step. What is returned waits for its result, and any thread may call it."""
         for sequence_id in step.released_ids:
-            seat, sequence = self._seated.pop(sequence_id)
+            seat, _ = self._seated.pop(sequence_id)
             self._free_seats.append(seat)
             self._on_their_way.pop(seat, None)
-            sequence.span.end()
         for admission in step.admissions:
             self._admit(admission)
         scores = PromptScores()

@@ -18,6 +18,7 @@ from shardmesh_worker.rank.link import SchedulerLink
 from shardmesh_worker.rank.preparation import prepare
 from shardmesh_worker.rank.rendezvous import open_store
 from shardmesh_worker.rank.serving import serve_steps
+from shardmesh_worker.rank.stopwatch import Stopwatch
 from shardmesh_worker.rank_process import RankSpec
 
 
@@ -36,7 +37,8 @@ def live(spec: RankSpec, progress: Progress) -> None:
         return
     place = first.assignment
     os.environ.update(place.environment)  # NCCL reads them when it is first used
-    group = _connect(place, device, link, progress)
+    stopwatch = Stopwatch(device)
+    group = _connect(place, device, link, progress, stopwatch)
     link.send(phase=pb.Phase(name="trial"))
     with progress.counting_as(Activity.CONNECTING):
         trial.verify(group, device, progress)
@@ -53,11 +55,15 @@ def live(spec: RankSpec, progress: Progress) -> None:
             return
     gc.freeze()  # or a full collection would walk all of torch's objects in the middle of a step
     progress.mark_serving()
-    serve_steps(runner, link, progress)
+    serve_steps(runner, link, progress, stopwatch)
 
 
 def _connect(
-    place: pb.Assignment, device: torch.device, link: SchedulerLink, progress: Progress
+    place: pb.Assignment,
+    device: torch.device,
+    link: SchedulerLink,
+    progress: Progress,
+    stopwatch: Stopwatch,
 ) -> Group:
     progress.advance(Activity.COMPUTING)
     listener = None
@@ -74,10 +80,10 @@ def _connect(
     with progress.counting_as(Activity.CONNECTING):
         store = open_store(place, listener)
         progress.advance(Activity.CONNECTING)
-        group = TorchGroup(place, store, device, progress)
+        group = TorchGroup(place, store, device, progress, stopwatch)
         compiled = runs_cpu_kernels(place.settings.backend, device)
         if not place.single_host or device.type != "cpu" or not group.all_agree(compiled):
             return group
         from shardmesh_worker.rank.shared_memory import upgrade
 
-        return upgrade(group, progress)
+        return upgrade(group, progress, stopwatch)

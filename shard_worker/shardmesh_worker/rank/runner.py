@@ -37,7 +37,7 @@ class Runner(Generic[Rows]):
 
     def run(self, step: Step) -> StepResult:
         for sequence_id in step.released_ids:
-            self._sequences.pop(sequence_id).span.end()
+            del self._sequences[sequence_id]
         for admission in step.admissions:
             sequence = Sequence(admission, self._group.rank, self.grammars)
             self._sequences[admission.sequence_id] = sequence

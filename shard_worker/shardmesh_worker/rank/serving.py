@@ -10,20 +10,26 @@ from shardmesh_worker.progress import Activity, Progress
 from shardmesh_worker.rank.grammars import Grammars
 from shardmesh_worker.rank.link import SchedulerLink
 from shardmesh_worker.rank.runner import Runner
+from shardmesh_worker.rank.stopwatch import Stopwatch
 
 if TYPE_CHECKING:  # it needs Triton
     from shardmesh_worker.rank.device_runner import DeviceRunner
 
 
 def serve_steps(
-    runner: "Runner[Any] | DeviceRunner", link: SchedulerLink, progress: Progress
+    runner: "Runner[Any] | DeviceRunner",
+    link: SchedulerLink,
+    progress: Progress,
+    stopwatch: Stopwatch,
 ) -> None:
     progress.advance(Activity.IDLE)
     steps = _steps(link, runner.grammars)
     if isinstance(runner, Runner):
         for step in steps:
             progress.advance(Activity.COMPUTING)
-            link.send(result=runner.run(step))
+            stopwatch.start()
+            result = runner.run(step)
+            link.send(result=stopwatch.stop()(result))
             progress.advance(Activity.IDLE)
         return
 
@@ -31,7 +37,9 @@ def serve_steps(
     reporter = _Reporter(link, progress, has_peers=runner.has_peers)
     for step in steps:
         reporter.expect()
-        reporter.add(runner.launch(step))
+        stopwatch.start()
+        awaited = runner.launch(step)
+        reporter.add(awaited, stopwatch.stop())
     if reporter.failure:
         raise reporter.failure
 
@@ -63,9 +71,11 @@ class _Reporter:
             self._unreported += 1
             self._progress.advance(Activity.COMPUTING)
 
-    def add(self, result: Callable[[], StepResult]) -> None:
+    def add(
+        self, result: Callable[[], StepResult], stamp: Callable[[StepResult], StepResult]
+    ) -> None:
         self._progress.advance(self._waiting)
-        self._results.put(result)
+        self._results.put(lambda: stamp(result()))
 
     def _report(self) -> None:
         try:

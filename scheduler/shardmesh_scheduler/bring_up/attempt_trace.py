@@ -1,0 +1,100 @@
+"""Each attempt to bring a group up as a trace: a span for each phase on each rank."""
+
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from opentelemetry import trace
+from opentelemetry.context import Context
+from opentelemetry.util.types import Attributes
+
+from shardmesh_common.tracing import log_fields, mark_failed, start_child, tracer
+from shardmesh_scheduler.bring_up.fault import Fault
+from shardmesh_scheduler.members import Seat
+
+
+@dataclass
+class _Phase:
+    name: str
+    start: int
+    end: int = 0
+
+
+class AttemptTrace:
+    """The spans are written when the attempt ends, since only then is it known who failed."""
+
+    def __init__(self, group: str) -> None:
+        self._group = group
+        self._phases: dict[Seat, list[_Phase]] = {}
+        self._last_failure: object = None
+
+    def note(self, current: Mapping[Seat, str]) -> None:
+        now = time.time_ns()
+        for seat, name in current.items():
+            phases = self._phases.setdefault(seat, [])
+            if not phases or phases[-1].name != name:
+                if phases:
+                    phases[-1].end = phases[-1].end or now
+                if name != "serving":
+                    phases.append(_Phase(name, now))
+            # It only waits for the others now, and a slow rank would not show if that counted.
+            rank = seat.rank
+            if {"starting": rank.hello, "trial": rank.trial, "loading": rank.has_loaded}.get(name):
+                phases[-1].end = phases[-1].end or now
+
+    def end(self, epoch: int, faults: Sequence[Fault] = ()) -> dict[str, str]:
+        """Call it before ranks are replaced. Returns the fields that lead from a log to it."""
+        by_seat, self._phases = self._phases, {}
+        failure = [(fault.code, fault.culprits) for fault in faults]
+        # A check that fails is repeated every few seconds, for as long as the fault stands.
+        is_repeated = bool(failure) and (epoch, failure) == self._last_failure
+        self._last_failure = epoch, failure
+        if is_repeated or not any(by_seat.values()):
+            return {}
+        now, start = time.time_ns(), min(one[0].start for one in by_seat.values() if one)
+        attributes: Attributes = {"shardmesh.group": self._group, "shardmesh.epoch": epoch}
+        root = tracer.start_span("bring-up", Context(), attributes=attributes, start_time=start)
+        if root.is_recording():
+            _blame(root, faults)
+            for index, (seat, phases) in enumerate(by_seat.items()):
+                own = [fault for fault in faults if _is_culprit(seat, fault)]
+                _write_rank(root, index, seat, phases, own, (start, now))
+        root.end(now)
+        return log_fields(root)
+
+
+def _write_rank(
+    root: trace.Span,
+    index: int,
+    seat: Seat,
+    phases: list[_Phase],
+    faults: Sequence[Fault],
+    times: tuple[int, int],
+) -> None:
+    seat.introduce_rank()
+    by = seat.rank.tracer
+    attributes: Attributes = {"shardmesh.rank": index, **seat.rank.place}
+    whole = start_child(f"rank {index}", root, attributes, times[0], by)
+    _blame(whole, faults)
+    for phase in phases:
+        span = start_child(phase.name, whole, attributes, phase.start, by)
+        _blame(span, faults if phase is phases[-1] else ())
+        span.end(phase.end or times[1])
+    whole.end(times[1])
+
+
+def _is_culprit(seat: Seat, fault: Fault) -> bool:
+    return bool({seat, seat.agent} & {*fault.culprits})
+
+
+def _blame(span: trace.Span, faults: Sequence[Fault]) -> None:
+    if faults:
+        first = faults[0]
+        mark_failed(span, first.code, str(first))
+        span.set_attributes(
+            {
+                "shardmesh.diagnosis.code": first.code,
+                "shardmesh.diagnosis.message": first.message,
+                "shardmesh.diagnosis.fix": first.fix,
+            }
+        )
