@@ -3,10 +3,11 @@
 import asyncio
 import contextlib
 import json
+import os
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -60,11 +61,12 @@ class Mesh:
 
 
 @contextlib.contextmanager
-def serving(model: str, *flags: str) -> Iterator[Mesh]:
+def serving(model: str, *flags: str, variables: Mapping[str, str] | None = None) -> Iterator[Mesh]:
     http, grpc, scheduler = free_ports(3)
     command = [*_SHARDMESH, "serve", model, *flags, f"--port={http}", f"--grpc-port={grpc}"]
+    command.append(f"--scheduler-port={scheduler}")
     started = time.perf_counter()
-    with subprocess.Popen([*command, f"--scheduler-port={scheduler}"]) as serve:
+    with subprocess.Popen(command, env={**os.environ, **(variables or {})}) as serve:
         try:
             with Client(f"127.0.0.1:{grpc}") as client:
                 _wait_until_ready(client, serve)
