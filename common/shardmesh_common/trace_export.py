@@ -25,6 +25,7 @@ _DEAD_FOR_SECONDS = 15  # after a complaint. An exporter that retries makes them
 _COMPLAINT_EVERY_SECONDS = 60
 # The SDK's limits are too low for a full batch: of spans that end together, and of a step's links.
 _DEFAULTS = {"OTEL_BSP_MAX_QUEUE_SIZE": "16384", "OTEL_SPAN_LINK_COUNT_LIMIT": "1024"}
+_EXPORTING_LOGGERS = "opentelemetry.exporter", "opentelemetry.sdk._shared_internal"  # its queue
 _processors: list["SpanProcessor"] = []  # one while spans are exported
 
 
@@ -51,6 +52,10 @@ def exporting_traces(service: str) -> Iterator[None]:
             flush.join(0.01)
 
 
+def is_exporting() -> bool:
+    return bool(_processors)
+
+
 def operators_resource() -> dict[str, str]:
     """What OTEL_SERVICE_NAME and OTEL_RESOURCE_ATTRIBUTES say of this process."""
     if not os.environ.keys() & {"OTEL_SERVICE_NAME", "OTEL_RESOURCE_ATTRIBUTES"}:
@@ -62,7 +67,7 @@ def operators_resource() -> dict[str, str]:
 
 def tracer_of_rank(host: str, pid: int, workers_resource: Mapping[str, str]) -> trace.Tracer:
     """Its spans are exported by this process, as those of another."""
-    if not _processors:
+    if not is_exporting():
         return trace.NoOpTracer()
     own = _identity("worker", host, pid)
     instance = {"service.instance.id": own["service.instance.id"]}  # a worker has several ranks
@@ -141,8 +146,8 @@ class _Complaints(logging.Handler):
         return time.monotonic() - self._failed_at < _DEAD_FOR_SECONDS
 
     def emit(self, record: logging.LogRecord) -> None:
-        if not record.name.startswith("opentelemetry.exporter"):
-            return  # the rest repeats these, or quotes a caller's malformed header
+        if not record.name.startswith(_EXPORTING_LOGGERS):
+            return  # the others quote a caller's malformed header
         self._failed_at = now = time.monotonic()
         if now - self._logged_at > _COMPLAINT_EVERY_SECONDS:
             self._logged_at = now

@@ -7,6 +7,7 @@ from shardmesh_common.addresses import Address
 from shardmesh_common.credentials import token_shared_locally
 from shardmesh_common.metrics_port import serving_metrics
 from shardmesh_common.tasks import in_background
+from shardmesh_common.trace_export import is_exporting
 from shardmesh_protos.v1.dispatch_pb2_grpc import add_DispatchServicer_to_server
 from shardmesh_protos.v1.status_pb2 import GetStatusResponse
 from shardmesh_protos.v1.status_pb2_grpc import add_StatusServicer_to_server
@@ -30,6 +31,8 @@ async def run_scheduler(
     token: str,
     metrics_address: Address | None = None,
 ) -> None:
+    if settings.trace_steps and not is_exporting():
+        _log.warning("--trace-steps has no effect until OTEL_EXPORTER_OTLP_ENDPOINT is set.")
     cell: Cell | None = None
 
     def page() -> bytes:

@@ -160,7 +160,7 @@ def test_bring_up_is_a_trace_with_each_phase_on_each_rank(traced):
     for rank in traced.group().ranks:
         span = root[f"rank {rank.rank}"]
         phases = ["comparing", "probing", "starting", "connecting", "trial", "loading", "warming"]
-        assert [name for name in span.names if name != "trial"] == phases[:4] + phases[5:]
+        assert span.names == phases
         assert {one.resource["process.pid"] for one in span.family()} == {rank.pid}
         assert span["starting"].seconds > 0.5, "it imports torch"
 

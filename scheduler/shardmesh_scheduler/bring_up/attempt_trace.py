@@ -1,6 +1,7 @@
 """Each attempt to bring a group up as a trace: a span for each phase on each rank."""
 
 import time
+from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -26,7 +27,7 @@ class AttemptTrace:
     def __init__(self, group: str) -> None:
         self._group = group
         self._phases: dict[Seat, list[_Phase]] = {}
-        self._last_failure: object = None
+        self._failures: deque[object] = deque(maxlen=8)
 
     def note(self, current: Mapping[Seat, str]) -> None:
         now = time.time_ns()
@@ -45,12 +46,12 @@ class AttemptTrace:
     def end(self, epoch: int, faults: Sequence[Fault] = ()) -> dict[str, str]:
         """Call it before ranks are replaced. Returns the fields that lead from a log to it."""
         by_seat, self._phases = self._phases, {}
-        failure = [(fault.code, fault.culprits) for fault in faults]
+        failure = epoch, [(fault.code, fault.culprits) for fault in faults]
         # A check that fails is repeated every few seconds, for as long as the fault stands.
-        is_repeated = bool(failure) and (epoch, failure) == self._last_failure
-        self._last_failure = epoch, failure
-        if is_repeated or not any(by_seat.values()):
+        if failure in self._failures or not any(by_seat.values()):
             return {}
+        if faults:
+            self._failures.append(failure)
         now, start = time.time_ns(), min(one[0].start for one in by_seat.values() if one)
         attributes: Attributes = {"shardmesh.group": self._group, "shardmesh.epoch": epoch}
         root = tracer.start_span("bring-up", Context(), attributes=attributes, start_time=start)

@@ -77,8 +77,12 @@ class Crew:
         return self._trace.end(self.epoch, faults)
 
     def _note_phases(self) -> None:
-        if self.stage != Stage.SERVING:
-            self._trace.note({seat: self.phase_of(seat).name for seat in self.seats})
+        if self.stage == Stage.SERVING:
+            return
+        phases = {seat: self.phase_of(seat).name for seat in self.seats}
+        if self.stage == Stage.TRIAL:  # a rank gets its own phase only once rank 0 can be met
+            phases |= {seat: "connecting" for seat in self.seats if not seat.rank.phase}
+        self._trace.note(phases)
 
     def renew(self) -> bool:
         """Replace the ranks that cannot join a new epoch, and say whether there were any."""
