@@ -6,7 +6,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 KERNELS := CMakeLists.txt $(wildcard shard_worker/kernels/*.* shard_worker/kernels/*/*)
 
-.PHONY: demo serve test test-triton test-install lint bench gpu-check gpu-wheels protos
+.PHONY: demo serve test test-triton test-install test-deploy lint bench gpu-check gpu-wheels protos
 
 demo: .venv/server
 	$(BIN)/python examples/demo.py
@@ -16,7 +16,7 @@ serve: .venv/server
 
 # Two files at a time, since many tests mostly wait for a deadline. ARGS=-n0 runs them in turn.
 test: .venv/dev
-	$(BIN)/pytest -n2 --dist loadfile --no-loadscope-reorder --ignore tests/install $(ARGS)
+	$(BIN)/pytest -n2 --dist loadfile --no-loadscope-reorder --ignore tests/install --ignore tests/deploy $(ARGS)
 	$(if $(ARGS),,$(MAKE) test-triton)
 
 # The GPU path without a GPU: compiled for real cards, and run under Triton's interpreter.
@@ -27,6 +27,10 @@ test-triton: .venv/dev
 # Builds and installs the package into new environments, which takes minutes.
 test-install: .venv/dev
 	$(BIN)/pytest tests/install $(ARGS)
+
+# Compose, the Helm chart, the systemd unit and Ray, between network namespaces. It needs root.
+test-deploy: .venv/dev
+	$(BIN)/pytest -n2 --dist loadfile tests/deploy $(ARGS)
 
 lint: .venv/dev
 	$(BIN)/ruff check

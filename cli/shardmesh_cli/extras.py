@@ -19,6 +19,7 @@ _MODULES = {
     },
 }
 _MODULES["server"] = set().union(*_MODULES.values())
+_MODULES["ray"] = {"ray", *_MODULES["server"]}
 
 
 def require_extra(extra: str) -> None:

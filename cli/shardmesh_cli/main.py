@@ -14,6 +14,7 @@ from shardmesh_cli.chat import chat
 from shardmesh_cli.doctor import doctor
 from shardmesh_cli.fallbacks import fill_from_environment_and_file
 from shardmesh_cli.plan import plan
+from shardmesh_cli.ray_cell import ray
 from shardmesh_cli.serve import serve
 from shardmesh_cli.services import router, scheduler, worker
 from shardmesh_cli.status import status
@@ -28,6 +29,7 @@ _COMMANDS: list[Callable[..., None]] = [
     scheduler,
     worker,
     router,
+    ray,
     status,
     doctor,
     plan,

@@ -13,6 +13,7 @@ from shardmesh._errors import (
 from shardmesh._llm import LLM
 from shardmesh._outputs import CompletionOutput, RequestOutput
 from shardmesh._params import SamplingParams, StructuredOutputsParams
+from shardmesh._ray_data import RayPredictor
 from shardmesh._types import (
     Choice,
     Chunk,
@@ -40,6 +41,7 @@ __all__ = [
     "Logprob",
     "ModelInfo",
     "OverloadedError",
+    "RayPredictor",
     "RequestOutput",
     "SamplingParams",
     "ShardmeshError",

@@ -5,7 +5,7 @@ import dataclasses
 import os
 import queue
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self, Unpack
 
 import grpc
@@ -22,6 +22,7 @@ from shardmesh_protos.v1.inference_pb2_grpc import InferenceStub
 
 AnyPrompt = Prompt | Mapping[str, Any]
 Settings = SamplingParams | Sequence[SamplingParams] | None
+Result = Completion | InvalidRequestError
 Bar = bool | Callable[..., Any]
 # Enough to keep any batch full, and well within a group's queue.
 _ANSWERS_IN_FLIGHT = 1024
@@ -41,7 +42,7 @@ class LLM:
             if value is not None
         ]
         self._tokenizer = flags.get("tokenizer"), os.fspath(model), flags.get("revision")
-        mesh = PrivateMesh([f"--model={os.fspath(model)}", *arguments])
+        mesh = self._start([f"--model={os.fspath(model)}", *arguments])
         self._target = Target(str(mesh.grpc), mesh.api_key, tls=False, max_retries=2)
         channel: grpc.Channel = self._target.channel(grpc)
         self._stub = InferenceStub(channel)
@@ -111,6 +112,9 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _start(self, arguments: Sequence[str]) -> PrivateMesh:
+        return PrivateMesh(arguments)
+
     def _text(self, token_ids: list[int]) -> str:
         request = _requests.detokenize_request(token_ids)
         with translated_errors(self._target.address):
@@ -123,35 +127,49 @@ class LLM:
         if not self._stop.alive:
             raise ShardmeshError("This LLM is closed. Make a new one.")
         replies: dict[int, Completion] = {}
+        options: Any = {"total": count, "desc": "Processed prompts", "disable": not bar}
+        with (
+            contextlib.closing((bar if callable(bar) else tqdm)(**options)) as progress,
+            contextlib.closing(self._results(enumerate(requests))) as results,
+        ):
+            for place, result in results:
+                if isinstance(result, InvalidRequestError):
+                    result.add_note(f"The prompt's index is {place}.")
+                    raise result
+                replies[place] = result
+                progress.update()
+        return [replies[place] for place in range(count)]
+
+    def _results(
+        self, requests: Iterator[tuple[int, GenerateRequest]]
+    ) -> Generator[tuple[int, Result], None, None]:
+        """Each with its request's place, as they finish. Closing this cancels the rest."""
         running: dict[Any, tuple[int, int]] = {}  # each call's place, and its number of answers
         finished: queue.SimpleQueue[Any] = queue.SimpleQueue()
         answers = 0
-        options: Any = {"total": count, "desc": "Processed prompts", "disable": not bar}
-        with contextlib.closing((bar if callable(bar) else tqdm)(**options)) as progress:
-            try:
-                while len(replies) < count:
-                    if answers < _ANSWERS_IN_FLIGHT and (request := next(requests, None)):
-                        call = self._stub.Generate.future(request, **self._target.call(None))
-                        running[call] = len(replies) + len(running), request.params.n
-                        answers += request.params.n
-                        call.add_done_callback(finished.put)
-                        continue
-                    place, n = running.pop(call := finished.get())  # keepalives bound the wait
-                    answers -= n
-                    replies[place] = self._reply(call, place)
-                    progress.update()
-            finally:
-                for call in running:
-                    call.cancel()
-        return [replies[place] for place in range(count)]
+        try:
+            while True:
+                while answers < _ANSWERS_IN_FLIGHT and (upcoming := next(requests, None)):
+                    place, request = upcoming
+                    call = self._stub.Generate.future(request, **self._target.call(None))
+                    running[call] = place, request.params.n
+                    answers += request.params.n
+                    call.add_done_callback(finished.put)
+                if not running:
+                    return
+                place, n = running.pop(call := finished.get())  # keepalives bound the wait
+                answers -= n
+                yield place, self._result(call)
+        finally:
+            for call in running:
+                call.cancel()
 
-    def _reply(self, call: Any, place: int) -> Completion:
+    def _result(self, call: Any) -> Result:
         try:
             with translated_errors(self._target.address):
                 return _replies.completion(call.result())
         except InvalidRequestError as error:
-            error.add_note(f"The prompt's index is {place}.")
-            raise
+            return error
 
 
 def _stop(owner: int, channel: grpc.Channel, mesh: PrivateMesh) -> None:

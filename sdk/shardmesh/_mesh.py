@@ -10,7 +10,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Self
 
 from shardmesh._errors import ShardmeshError
@@ -33,13 +33,18 @@ class Services:
         variables: Mapping[str, str],
         *,
         stderr: int | None = None,
+        tend: Callable[[], None] = lambda: None,
     ) -> None:
-        """`commands` has each one's arguments. They start in order, and stop in reverse."""
+        """`commands` has each one's arguments. They start in order, and stop in reverse.
+
+        Every wait calls `tend` a few times a second, and ends with its error.
+        """
         self._commands = commands
         # The arguments are complete, and a variable may mean something else to a child.
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("SHARDMESH_")}
         self._variables = {**inherited, **variables}
         self._stderr = stderr
+        self._tend = tend
         self._children: dict[str, subprocess.Popen[bytes]] = {}
 
     def __enter__(self) -> Self:
@@ -56,6 +61,7 @@ class Services:
                 for name, child in self._children.items():
                     if child.poll() is not None:
                         raise OperatorError(self._ending(name))
+                self._tend()
 
     def keep_running(self) -> None:
         """Start anew a child that is killed or stays frozen. One that gives up ends them all."""
@@ -84,6 +90,7 @@ class Services:
                 restarts.append(now)
                 lifeline.cut(child)
                 self._start(name)
+            self._tend()
 
     def drain(self, name: str, seconds: float) -> None:
         self._children[name].terminate()
@@ -123,44 +130,60 @@ def _is_stopped(child: subprocess.Popen[bytes]) -> bool:
     return False
 
 
-class PrivateMesh:
-    """`shardmesh serve` on free loopback ports, with a key that only this process knows."""
+class LogRelay:
+    """Copies what children write to `pipe` into sys.stderr, which is all that a notebook shows."""
 
-    def __init__(self, arguments: Sequence[str]) -> None:
+    def __init__(self) -> None:
+        self._last_lines: collections.deque[str] = collections.deque(maxlen=10)
+        self.error = ""  # the first, since later ones only point to it
+        log, self.pipe = os.pipe()
+        self._thread = threading.Thread(target=self._relay, args=(log,), daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        os.close(self.pipe)
+        self._thread.join(2 * _STOP_SECONDS)  # the pipe ends with the last process that holds it
+
+    def cause(self) -> str:
+        """Once closed: why the children ended, in their own words."""
+        return (self.error or "".join(self._last_lines)).strip()
+
+    def _relay(self, log: int) -> None:
+        with open(log, errors="replace") as lines:
+            for line in lines:
+                self._last_lines.append(line)
+                if line.startswith("Error: ") and not self.error:
+                    self.error = line.removeprefix("Error: ")
+                with contextlib.suppress(AttributeError, OSError, ValueError):  # closed, or None
+                    sys.stderr.write(line)
+
+
+class PrivateMesh:
+    """`shardmesh serve` or `ray` on free ports, with a key that only this process knows."""
+
+    def __init__(
+        self,
+        arguments: Sequence[str],
+        command: str = "serve",
+        variables: Mapping[str, str] | None = None,
+    ) -> None:
         """Return once it serves."""
         self.http, self.grpc, scheduler = (Address(LOOPBACK, port) for port in free_ports(3))
         self.api_key = secrets.token_urlsafe(32)
         ports = [f"--port={self.http.port}", f"--grpc-port={self.grpc.port}"]
-        self._last_lines: collections.deque[str] = collections.deque(maxlen=10)
-        log, childs_end = os.pipe()
-        self._relay = threading.Thread(target=self._relay_log, args=(log,), daemon=True)
-        self._relay.start()
-        self._services = Services(
-            {"serve": [*arguments, *ports, f"--scheduler-port={scheduler.port}"]},
-            {API_KEY_VARIABLE: self.api_key},
-            stderr=childs_end,
+        relay = LogRelay()
+        services = Services(
+            {command: [*arguments, *ports, f"--scheduler-port={scheduler.port}"]},
+            {**(variables or {}), API_KEY_VARIABLE: self.api_key},
+            stderr=relay.pipe,
         )
         try:
-            with open(childs_end, "wb"):
-                self._services.__enter__()
-            self._services.wait_until_ready()
+            with contextlib.ExitStack() as exits:
+                exits.callback(relay.close)
+                exits.enter_context(services).wait_until_ready()
+                self._exits = exits.pop_all()
         except OperatorError as error:
-            self.close()
-            errors = [line[7:] for line in self._last_lines if line.startswith("Error: ")]
-            cause = "".join(errors[:1] or self._last_lines).strip() or error
-            raise ShardmeshError(f"The mesh did not start: {cause}") from None
-        except BaseException:
-            self.close()
-            raise
+            raise ShardmeshError(f"The mesh did not start: {relay.cause() or error}") from None
 
     def close(self) -> None:
-        self._services.__exit__()
-        self._relay.join(2 * _STOP_SECONDS)  # the pipe ends with the mesh's last process
-
-    def _relay_log(self, log: int) -> None:
-        """A notebook shows only what is written to sys.stderr."""
-        with open(log, errors="replace") as lines:
-            for line in lines:
-                self._last_lines.append(line)
-                with contextlib.suppress(AttributeError, OSError, ValueError):  # closed, or None
-                    sys.stderr.write(line)
+        self._exits.close()

@@ -1,0 +1,93 @@
+"""The images' health check: `python -m shardmesh_cli.health`.
+
+It reads the command line of the container's first process, so it suits any service and flags.
+"""
+
+import contextlib
+import http.client
+import os
+import socket
+import ssl
+import sys
+from pathlib import Path
+from typing import Any
+
+from shardmesh_cli.flags import RouterFlags
+from shardmesh_cli.main import create_app
+from shardmesh_cli.scheduler_status import status_of
+from shardmesh_cli.vllm_flags import translate_arguments
+from shardmesh_common.addresses import Address
+from shardmesh_common.credentials import read_token
+from shardmesh_common.errors import OperatorError
+from shardmesh_common.mesh_tls import use_mesh_tls
+from shardmesh_protos.v1.status_pb2 import GetStatusResponse
+
+_TIMEOUT_SECONDS = 3
+
+
+def check(arguments: list[str]) -> None:
+    """Raise with what is wrong. A command that is no service has nothing to check."""
+    command, bound, _ = create_app().parse_args(translate_arguments(arguments))
+    bound.apply_defaults()
+    given = bound.arguments
+    match command.__name__:
+        case "router" | "serve" | "ray":
+            _check_router(given["ports"])
+        case "scheduler":
+            _status(Address.parse(given["listen"], "--listen").dialable(), given)
+        case "worker":
+            _check_worker(_status(Address.parse(given["scheduler"], "--scheduler"), given))
+
+
+def _check_router(ports: RouterFlags) -> None:
+    address = ports.addresses()[0].dialable()
+    router = http.client.HTTPConnection(*address, timeout=_TIMEOUT_SECONDS)
+    if ports.ssl_certfile:
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # its own port, to which it tells nothing
+        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+        router = http.client.HTTPSConnection(*address, timeout=_TIMEOUT_SECONDS, context=context)
+    try:
+        if ports.ssl_client_ca:  # only clients have a certificate that it would take
+            socket.create_connection(address, _TIMEOUT_SECONDS).close()
+            return
+        with contextlib.closing(router):
+            router.request("GET", "/health")
+            if (reply := router.getresponse()).status != http.HTTPStatus.OK:
+                raise OperatorError(reply.read().decode(errors="replace"))
+    except (OSError, http.client.HTTPException) as error:
+        raise OperatorError(f"The router does not answer at {address}: {error}") from None
+
+
+def _status(scheduler: Address, given: dict[str, Any]) -> GetStatusResponse:
+    use_mesh_tls(given["mesh_tls"])
+    if status := status_of(scheduler, read_token(given["mesh_token_file"])):
+        return status
+    raise OperatorError(f"No scheduler with this mesh token answers at {scheduler}.")
+
+
+def _check_worker(status: GetStatusResponse) -> None:
+    """One that only waits for peers passes, or a rolling update would never get to those peers."""
+    host = socket.gethostname()
+    phases = {worker.phase for worker in status.workers if worker.host == host}
+    if not phases:
+        raise OperatorError("This worker has not joined its scheduler.")
+    if busy := phases - {"starting", "running"}:
+        raise OperatorError(f"This worker is {min(busy)} the model.")
+    for group in status.groups:
+        if group.state != "serving" and any(rank.host == host for rank in group.ranks):
+            raise OperatorError(f"This worker's group {group.id} is in the phase {group.phase}.")
+
+
+def main() -> None:
+    words = os.fsdecode(Path("/proc/1/cmdline").read_bytes()).split("\0")[:-1]
+    names = list(map(os.path.basename, words))  # an interpreter or an init may come before it
+    if "shardmesh" not in names:
+        sys.exit("The container's first process is not shardmesh. Give it another health check.")
+    try:
+        check(words[names.index("shardmesh") + 1 :])
+    except OperatorError as error:
+        sys.exit(str(error))
+
+
+if __name__ == "__main__":
+    main()
