@@ -1,11 +1,16 @@
 # Several hosts on one machine: two workers form one group across the container network.
 # In this folder, run `docker compose up`. MODEL and HF_TOKEN choose another model.
+# The images bring their own health checks.
 name: shardmesh
+
+x-build: &build
+  context: ..
+  dockerfile: deploy/Dockerfile
 
 x-service: &service
   build:
-    context: ..
-    dockerfile: deploy/Dockerfile
+    <<: *build
+    target: slim
   init: true
   environment:
     # The scheduler's port is not published. If you publish it, set a secret of your own.
@@ -14,20 +19,13 @@ x-service: &service
     OTEL_EXPORTER_OTLP_ENDPOINT: http://jaeger:4317
     HF_TOKEN: ${HF_TOKEN:-}
 
-x-checked: &checked
-  interval: 10s
-  timeout: 10s
-  start_period: 10m # for the first download
-
 x-worker: &worker
   <<: *service
-  command: [worker]
+  build:
+    <<: *build
+    target: cpu
+  command: [worker, --metrics-listen=0.0.0.0:9465]
   volumes: [cache:/cache]
-  healthcheck:
-    <<: *checked
-    test:
-      - CMD-SHELL
-      - shardmesh status | grep -q "^Worker on $$(hostname):.* running"
 
 services:
   scheduler:
@@ -38,10 +36,8 @@ services:
       - ${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}
       - --tensor-parallel-size=2
       - --listen=0.0.0.0:50052
+      - --metrics-listen=0.0.0.0:9464
     volumes: [cache:/cache]
-    healthcheck:
-      <<: *checked
-      test: [CMD, shardmesh, status]
 
   worker-1:
     <<: *worker
@@ -55,20 +51,10 @@ services:
     <<: *service
     hostname: router
     command: [router, --host=0.0.0.0]
+    stop_grace_period: 30s # open requests get 20
     ports:
-      - 127.0.0.1:8000:8000 # the OpenAI API
+      - 127.0.0.1:8000:8000 # the OpenAI API and the status page
       - 127.0.0.1:50051:50051 # gRPC
-    healthcheck:
-      <<: *checked
-      test:
-        - CMD
-        - python
-        - -c
-        - |
-          import http.client
-          router = http.client.HTTPConnection("127.0.0.1", 8000)
-          router.request("GET", "/health")
-          raise SystemExit(router.getresponse().status != 200)
 
   jaeger:
     image: jaegertracing/jaeger:2.11.0
@@ -76,5 +62,32 @@ services:
     ports:
       - 127.0.0.1:16686:16686 # its web page
 
+  prometheus:
+    image: prom/prometheus:v3.5.0
+    hostname: prometheus
+    volumes:
+      - ./prometheus.yaml:/etc/prometheus/prometheus.yml:ro
+      - metrics:/prometheus
+    ports:
+      - 127.0.0.1:9090:9090
+
+  grafana:
+    image: grafana/grafana:12.3.1
+    hostname: grafana
+    environment:
+      # Anyone on this machine may look, and there is no account that could change anything.
+      GF_AUTH_ANONYMOUS_ENABLED: "true"
+      GF_AUTH_DISABLE_LOGIN_FORM: "true"
+      GF_SECURITY_DISABLE_INITIAL_ADMIN_CREATION: "true"
+      GF_ANALYTICS_REPORTING_ENABLED: "false"
+      GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /etc/grafana/dashboards/shardmesh.json
+    volumes:
+      - ./grafana/datasources.yaml:/etc/grafana/provisioning/datasources/shardmesh.yaml:ro
+      - ./grafana/dashboards.yaml:/etc/grafana/provisioning/dashboards/shardmesh.yaml:ro
+      - ./grafana/dashboard.json:/etc/grafana/dashboards/shardmesh.json:ro
+    ports:
+      - 127.0.0.1:3000:3000
+
 volumes:
   cache:
+  metrics:

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import http.client
 import os
 import selectors
 import shlex
@@ -102,8 +103,26 @@ class Host:
 
     def listener(self, port):
         """A socket on this host, for a server that runs in the tests' process."""
+        return self._inside(socket.create_server, ("", port))
+
+    def get(self, ip, port, path):
+        """The status and the text of an HTTP request from this host, or 0 if nothing answers."""
+        with contextlib.closing(http.client.HTTPConnection(ip, port, timeout=10)) as connection:
+            try:
+                self._inside(connection.request, "GET", path)
+                response = connection.getresponse()
+            except OSError as error:
+                return 0, str(error)
+            return response.status, response.read().decode()
+
+    def reaches(self, ip, port):
+        with contextlib.suppress(OSError), self._inside(socket.create_connection, (ip, port), 5):
+            return True
+        return False
+
+    def _inside(self, call, *arguments):
         with ThreadPoolExecutor(1, initializer=self._enter_network) as inside:
-            return inside.submit(socket.create_server, ("", port)).result()
+            return inside.submit(call, *arguments).result()
 
     def _enter_network(self):
         """For the calling thread alone."""
@@ -166,6 +185,7 @@ def bridge(switch, members):
         cable((host, "eth0", f"{addresses[host]}/16"), (switch, f"veth{number}"))
         switch.sh(f"ip link set veth{number} master br0")
         host.resolve(*(f"{ip} {other.name}" for other, ip in addresses.items()))
+    return addresses
 
 
 class Cluster(Mesh):
