@@ -14,13 +14,16 @@ from tests.support.oracle import assert_matches_transformers
 from tests.support.processes import SHARDMESH, eventually, is_running, refusal
 from tests.support.sabotage import Sabotage, gpu
 
+GPUS = [gpu(name) for name in "abcd"]
+
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
     """Two ranks on CPUs with two threads each must take both nodes. A third node can be added."""
-    gpus = Sabotage(tmp_path_factory.mktemp("gpus"), gpus=[gpu(name) for name in "abcd"])
+    gpus = Sabotage(tmp_path_factory.mktemp("gpus"), gpus=GPUS)
     env = gpus.env | {"CUDA_VISIBLE_DEVICES": "1,3"}
     with ray_cluster("head", "node-b", "node-c", env=env) as running:
+        running.gpus = gpus
         running.start_node("head", cpus=2, gpus=2)
         running.node_b = running.start_node("node-b", cpus=3)
         yield running
@@ -71,6 +74,15 @@ def test_ranks_on_one_node_share_a_worker_with_the_gpus_that_ray_gave(cluster, t
         mesh.driver.process.kill()
         eventually(lambda: not is_running(worker), "the worker to follow its driver")
     eventually(lambda: not cluster.placement_groups(), "Ray to free the GPUs")
+
+
+def test_a_worker_that_gives_up_ends_the_start_with_its_own_words(cluster, tied_model):
+    cluster.gpus.order(gpus=[])
+    try:
+        message = refused(cluster, tied_model)
+    finally:
+        cluster.gpus.order(gpus=GPUS)
+    assert "Error: The worker on head gave up: too-few-devices: 1 rank(s) need" in message
 
 
 def test_a_fault_that_stands_ends_the_start(cluster, tied_model):
