@@ -1,0 +1,1 @@
+"""`shardmesh bench`: load on an endpoint, and what its clients see."""
