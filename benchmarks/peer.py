@@ -1,35 +1,30 @@
-"""transformers' `generate`, with all of a workload's clients in one batch."""
+"""transformers' `generate` on any device, with all of a workload's clients in one batch."""
 
 import time
 
 import torch
-from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers import PreTrainedModel
 
 from benchmarks.workloads import Workload
 
 
-def transformers_tokens_per_second(
-    name: str, workloads: list[Workload], threads: int
-) -> dict[str, float]:
-    torch.set_num_threads(threads)
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    _seconds(model, [[1] * 32], 4)  # warm-up
-    return {one.name: generate_tokens_per_second(model, one) for one in workloads}
-
-
 def generate_tokens_per_second(model: PreTrainedModel, workload: Workload) -> float:
     prompts = workload.fresh_prompts(model.config.vocab_size)
-    return workload.counted_tokens / _seconds(model, prompts, workload.output)
-
-
-def _seconds(model: PreTrainedModel, prompts: list[list[int]], output: int) -> float:
-    ids = torch.tensor(prompts, device=model.device)
     started = time.perf_counter()
-    model.generate(
+    greedy_tokens(model, prompts, workload.output)
+    return workload.counted_tokens / (time.perf_counter() - started)
+
+
+def greedy_tokens(
+    model: PreTrainedModel, prompts: list[list[int]], output: int, **options: object
+) -> list[list[int]]:
+    ids = torch.tensor(prompts, device=model.device)
+    whole = model.generate(
         ids,
         attention_mask=torch.ones_like(ids),
         do_sample=False,
-        min_new_tokens=output,
+        eos_token_id=None,
         max_new_tokens=output,
-    ).cpu()
-    return time.perf_counter() - started
+        **options,
+    )
+    return whole[:, ids.shape[1] :].tolist()

@@ -1,7 +1,10 @@
-"""The four workloads. Clients arrive together, decode greedily, and ignore end of text."""
+"""The workloads. Clients arrive together, decode greedily, and ignore end of text."""
 
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
+
+from shardmesh_cli.bench.shapes import SHAPES
 
 
 @dataclass(frozen=True)
@@ -11,7 +14,9 @@ class Workload:
     shared: int  # prompt tokens that all clients have in common
     own: int  # prompt tokens after those
     output: int
-    target: float  # share of the ceiling
+    target: float | None  # share of the ceiling
+    lead: float = 1  # the target against the best peer
+    decode_only: bool = False  # one prompt serves every run, and its time does not count
 
     @property
     def counted_tokens(self) -> int:
@@ -24,10 +29,21 @@ class Workload:
         shared = random.choices(ids, k=self.shared)
         return [shared + random.choices(ids, k=self.own) for _ in range(self.clients)]
 
+    def scaled(self, factor: float) -> Self:
+        """The same clients with other lengths. What decodes goes on decoding."""
+        shared, own, output = (
+            max(min(length, 4), round(length * factor)) if length > 1 else length
+            for length in (self.shared, self.own, self.output)
+        )
+        return replace(self, shared=shared, own=own, output=output)
+
 
 WORKLOADS = [
-    Workload("single", clients=1, shared=0, own=32, output=128, target=0.55),
-    Workload("prefill", clients=1, shared=0, own=1024, output=1, target=0.60),
-    Workload("batch", clients=16, shared=0, own=128, output=64, target=0.60),
-    Workload("prefix", clients=8, shared=512, own=32, output=32, target=0.55),
+    Workload("single", *SHAPES["single"], target=0.72, lead=1.35),
+    Workload("prefill", *SHAPES["prefill"], target=0.78, lead=1.03),
+    Workload("batch", *SHAPES["batch"], target=0.78, lead=1.1),
+    Workload("prefix", *SHAPES["prefix"], target=0.68, lead=1.45),
 ]
+LONG = Workload(
+    "long", clients=1, shared=0, own=4096, output=33, target=None, lead=1.2, decode_only=True
+)
