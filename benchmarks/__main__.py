@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import signal
 import sys
 from pathlib import Path
 
@@ -64,6 +65,7 @@ def plan_of(options: argparse.Namespace) -> Plan:
 
 def main() -> int:
     options = parse()
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # unwinding ends the meshes too
     plan, all_met = plan_of(options), True
     options.output.mkdir(parents=True, exist_ok=True)
     for name in options.model:

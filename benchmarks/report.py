@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict
+from pathlib import Path
 
 from benchmarks.contenders import LIKE_FOR_LIKE, OURS
 from benchmarks.results import Results
@@ -89,7 +90,8 @@ def as_plot(results: Results) -> str:
 
 def _setting(results: Results) -> str:
     scale = "" if results.scale == 1 else f", lengths times {results.scale}"
-    return f"{results.model}, {results.threads} threads of {results.processor}{scale}"
+    model = Path(results.model).name
+    return f"{model}, {results.threads} threads of {results.processor}{scale}"
 
 
 def _spread(results: Results, workload: str, name: str) -> str:

@@ -1,0 +1,24 @@
+"""How the benchmark's runs become verdicts."""
+
+import pytest
+
+from benchmarks import report
+from benchmarks.contenders import LLAMA, LLAMA_Q8, OPENVINO, OURS, speed
+from benchmarks.peers.protocol import Generation
+from benchmarks.results import Results
+from benchmarks.workloads import LONG
+from shardmesh_common.errors import OperatorError
+
+
+def test_we_are_held_against_the_best_median_of_the_16_bit_peers():
+    runs = {OURS: [1, 30, 31], LLAMA: [9, 10, 99], OPENVINO: [19, 20, 21], LLAMA_Q8: [50]}
+    results = Results("a", "b", 2, 1, speeds={"single": runs}, ceilings={"single": 60})
+    assert [(one.measured, one.is_met) for one in results.targets()] == [(1.5, True), (0.5, False)]
+    assert report.as_markdown(results).count("missed") == 1
+    assert LLAMA_Q8 not in report.as_plot(results)
+
+
+def test_only_decoding_counts_after_a_long_context_and_only_a_whole_answer():
+    assert speed(OURS, LONG, Generation([[0] * LONG.output], 100, 7)) == 7
+    with pytest.raises(OperatorError, match="would mean nothing"):
+        speed(OURS, LONG, Generation([[0]], 100, 7))
