@@ -54,9 +54,11 @@ def metering(threads: int) -> Iterator[Meter]:
 def ceiling(workload: Workload, model: Architecture, machine: Machine) -> float:
     """Tokens a second, with one pass for all prompts and one for each later token."""
     heads = 2 * (model.query_heads + model.kv_heads) * model.head_size
-    body = model.layers * model.hidden_size * (heads + 3 * model.mlp_size)
+    body = len(model.layers) * model.hidden_size * (heads + 3 * model.mlp_size)
     head = model.vocab_size * model.hidden_size
-    per_pair = 4 * model.layers * model.query_heads * model.head_size  # a token attends to another
+    per_pair = (
+        4 * len(model.layers) * model.query_heads * model.head_size
+    )  # a token attends to another
 
     def seconds(positions: list[int]) -> float:
         operations = sum(2 * body + per_pair * (position + 1) for position in positions)

@@ -5,7 +5,16 @@ import importlib.util
 from shardmesh_common.errors import OperatorError
 
 _MODULES = {
-    "router": {"fastapi", "grpc_reflection", "jinja2", "llguidance", "transformers", "uvicorn"},
+    "router": {
+        "PIL",
+        "httpx2",
+        "fastapi",
+        "grpc_reflection",
+        "jinja2",
+        "llguidance",
+        "transformers",
+        "uvicorn",
+    },
     "scheduler": {"grpc_reflection", "huggingface_hub"},
     "worker": {
         "grpc_reflection",
@@ -16,6 +25,8 @@ _MODULES = {
         "pynvml",
         "safetensors",
         "torch",
+        "transformers",
+        "PIL",
     },
 }
 _MODULES["server"] = set().union(*_MODULES.values())
@@ -23,7 +34,7 @@ _MODULES["ray"] = {"ray", *_MODULES["server"]}
 
 
 def require_extra(extra: str) -> None:
-    needed = sorted(_MODULES[extra] | {"opentelemetry", "uvloop"})
+    needed = sorted(_MODULES[extra] | {"opentelemetry", "prometheus_client", "uvloop"})
     if missing := [module for module in needed if not importlib.util.find_spec(module)]:
         raise OperatorError(
             f"This command needs the {extra} extra, because {', '.join(missing)} cannot be found. "

@@ -50,6 +50,8 @@ class RouterFlags:
     """Clients must send one of these, with commas between. Prefer SHARDMESH_API_KEY."""
     allowed_origins: str = ""
     """Web pages that may call the API, such as https://a.example,https://b.example or *."""
+    allowed_media_domains: str = ""
+    """The only hosts whose pictures the router fetches, such as a.example,b.example:8443."""
     ssl_certfile: Path | None = None
     """A certificate in PEM. Both ports then take only TLS."""
     ssl_keyfile: Path | None = None
@@ -66,6 +68,8 @@ class RouterFlags:
     def check(self) -> None:
         for key in self.api_keys():
             check_api_key(key)
+        if odd := [host for host in self.picture_hosts() if re.search(r"[/*@]", host)]:
+            raise OperatorError(f"--allowed-media-domains takes HOST or HOST:PORT, not {odd[0]!r}.")
         if (self.ssl_keyfile or self.ssl_client_ca) and not self.ssl_certfile:
             raise OperatorError("--ssl-keyfile and --ssl-client-ca need --ssl-certfile.")
         if not all(0 <= one <= 86_400 for one in (self.recovery_timeout, self.drain_timeout)):
@@ -75,11 +79,10 @@ class RouterFlags:
         return [] if self.api_key is None else [key.strip() for key in self.api_key.split(",")]
 
     def origins(self) -> list[str]:
-        """vLLM takes them as a JSON list, so that works too."""
-        found = re.findall(
-            r"[^\s,\"']+", self.allowed_origins.strip().removeprefix("[").removesuffix("]")
-        )
-        return [origin.rstrip("/") for origin in found]
+        return [origin.rstrip("/") for origin in _items(self.allowed_origins)]
+
+    def picture_hosts(self) -> list[str]:
+        return _items(self.allowed_media_domains)
 
     def addresses(self) -> tuple[Address, Address]:
         return (
@@ -98,6 +101,15 @@ class DeviceFlags:
 
     def check(self) -> None:
         require_count("--threads-per-rank", self.threads_per_rank)
+
+
+def _items(text: str) -> list[str]:
+    """vLLM takes a JSON list, so that works too."""
+    if not re.match(
+        r"\s*\[[0-9a-f]*:[0-9a-f:]*\]", text
+    ):  # an IPv6 address has brackets of its own
+        text = text.strip().removeprefix("[").removesuffix("]")
+    return re.findall(r"[^\s,\"']+", text)
 
 
 def check_api_key(key: str | None) -> None:

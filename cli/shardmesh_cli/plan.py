@@ -7,7 +7,8 @@ from shardmesh_cli import flags, output
 from shardmesh_cli.extras import require_extra
 from shardmesh_common.errors import OperatorError
 from shardmesh_common.wording import size
-from shardmesh_models.json_files import read_object
+from shardmesh_models.family_config import named_dtype
+from shardmesh_models.foreign import Foreign
 from shardmesh_scheduler.memory_plan import Device, MemoryPlan, span
 from shardmesh_scheduler.settings import EngineSettings, parse_size
 
@@ -32,19 +33,20 @@ def plan(
     """
     require_extra("scheduler")
     from shardmesh_models.sources import find_small_files, stored_dtype
-    from shardmesh_scheduler.served_model import checked_architecture, config_dtype
+    from shardmesh_scheduler.served_model import checked_model, read_config
 
     engine.check()
-    devices = _devices(device, device_memory, engine.tensor_parallel_size)
+    devices = _devices(device, device_memory, engine.group_size)
     source = find_small_files(model, engine.revision)
-    model_config = read_object(source.folder / "config.json")
-    architecture = checked_architecture(model_config, engine)
-    is_dummy = engine.load_format == "dummy"
-    dtype = config_dtype(model_config) if is_dummy else stored_dtype(source, architecture)
-    count = engine.tensor_parallel_size
-    found = MemoryPlan(
-        architecture, engine, [devices[i % len(devices)] for i in range(count)], dtype
-    )
+    model_config = read_config(source)
+    if isinstance(architecture := checked_model(model_config, engine), Foreign):
+        raise OperatorError(
+            f"Only the built-in decoder can be planned, and {architecture.why}. "
+            f"`shardmesh serve` finds out whether transformers can run {architecture.name}."
+        )
+    dtype = None if engine.load_format == "dummy" else stored_dtype(source, architecture)
+    placed = [devices[i % len(devices)] for i in range(engine.group_size)]
+    found = MemoryPlan(architecture, engine, placed, dtype or named_dtype(model_config))
 
     report = _report(model, found)
     if as_json:
@@ -80,7 +82,7 @@ def _report(model: str, plan: MemoryPlan) -> dict[str, Any]:
     ranks, diagnoses = plan.ranks, []
     if short := next((rank for rank in ranks if not rank.fits), None):
         cause, fix = plan.shortfall(short)
-        message = f"Rank {short.shard.rank} {cause}"
+        message = f"Rank {ranks.index(short)} {cause}"
         diagnoses.append({"code": "out-of-memory", "hosts": [], "message": message, "fix": fix})
     requests = {} if short else plan.requests()
     return {
@@ -88,7 +90,8 @@ def _report(model: str, plan: MemoryPlan) -> dict[str, Any]:
         "fits": not short,
         "ranks": [
             {
-                "rank": rank.shard.rank,
+                "rank": number,
+                "layers": list(rank.shard.layers),
                 "device": rank.device.kind,
                 "query_heads": list(rank.shard.heads.queries),
                 "kv_heads": list(rank.shard.heads.kvs),
@@ -97,7 +100,7 @@ def _report(model: str, plan: MemoryPlan) -> dict[str, Any]:
                 "working_bytes": rank.working,
                 "kv_cache_bytes": rank.kv_cache,
             }
-            for rank in ranks
+            for number, rank in enumerate(ranks)
         ],
         "kv_cache_tokens": 0 if short else plan.tokens,
         "requests": [{"length": length, "count": count} for length, count in requests.items()],
@@ -109,13 +112,18 @@ def _render(model: str, plan: MemoryPlan) -> list[output.Part]:
     ranks, is_gpu = plan.ranks, plan.devices[0].kind == "cuda"
     rows = [
         [
-            *(rank.shard.rank, span(rank.shard.heads.queries), span(rank.shard.heads.kvs)),
+            *(
+                number,
+                span(rank.shard.layers),
+                span(rank.shard.heads.queries),
+                span(rank.shard.heads.kvs),
+            ),
             *map(size, (rank.budget, rank.weights, rank.kv_cache)),
             *([size(rank.working)] if is_gpu else []),
         ]
-        for rank in ranks
+        for number, rank in enumerate(ranks)
     ]
-    heads = ["Rank", "Query heads", "KV heads", "May take", "Weights", "KV cache"]
+    heads = ["Rank", "Layers", "Query heads", "KV heads", "May take", "Weights", "KV cache"]
     parts: list[output.Part] = [
         output.line(f"{model} on {len(ranks)} {'GPU' if is_gpu else 'CPU'} rank(s)"),
         output.table(heads + ["Working"] * is_gpu, rows),

@@ -92,8 +92,7 @@ def ray(
     }
     variables = {name: os.environ[name] for name in _FORWARDED if name in os.environ}
     variables[TOKEN_VARIABLE] = token
-    stages: int = getattr(engine, "pipeline_parallel_size", 1)
-    ranks = engine.tensor_parallel_size * stages * engine.data_parallel_size
+    ranks = engine.group_size * engine.data_parallel_size
     start = _FirstStart(scheduler, token, fault_timeout)
 
     def tend() -> None:

@@ -1,25 +1,19 @@
 """`shardmesh serve`: the three services on one host."""
 
-import contextlib
 import dataclasses
-import logging
 import secrets
-import signal
-from types import FrameType
 
 from shardmesh._mesh import Services
 from shardmesh_cli import flags
 from shardmesh_cli.extras import require_extra
 from shardmesh_cli.log_format import obeying_log_format
+from shardmesh_cli.supervisor import supervise, until_stopped
 from shardmesh_common import lifeline
 from shardmesh_common.addresses import LOOPBACK, SCHEDULER_PORT, Address, listen
 from shardmesh_common.credentials import API_KEY_VARIABLE, TOKEN_VARIABLE, read_token
 from shardmesh_common.logs import LOG_FORMAT_VARIABLE
 from shardmesh_common.mesh_tls import MESH_TLS_VARIABLE
 from shardmesh_scheduler.settings import EngineSettings
-
-_log = logging.getLogger(__name__)
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 @obeying_log_format
@@ -55,7 +49,7 @@ def serve(
     if lifeline.has_parent():  # a batch would flood the terminal of the program that started it
         ports = dataclasses.replace(ports, log_requests=False)
     join = f"--scheduler={scheduler}"
-    ranks = f"--ranks={engine.tensor_parallel_size * engine.data_parallel_size}"
+    ranks = f"--ranks={engine.group_size * engine.data_parallel_size}"
     services = {
         "scheduler": [f"--model={model}", f"--listen={scheduler}", *flags.as_arguments(engine)],
         "worker": [join, ranks, *flags.as_arguments(devices)],
@@ -67,26 +61,5 @@ def serve(
         MESH_TLS_VARIABLE: str(mesh_tls or ""),
         LOG_FORMAT_VARIABLE: log_format,
     }
-    for number in _STOP_SIGNALS:
-        signal.signal(number, _stop)
-    with contextlib.suppress(_Stopped), Services(services, variables) as mesh:
-        mesh.wait_until_ready()
-        url = f"{'https' if ports.ssl_certfile else 'http'}://{http}/v1"
-        try:
-            _log.info("Ready: the OpenAI API is at %s, and gRPC at %s", url, grpc)
-            lifeline.announce_ready()
-            mesh.keep_running()
-        except _Stopped as stopped:
-            if stopped.args == (signal.SIGTERM,) and not lifeline.is_cut():
-                mesh.drain("router", ports.drain_timeout)
-
-
-class _Stopped(BaseException):
-    """By the signal that is its argument."""
-
-
-def _stop(received: int, _frame: FrameType | None) -> None:
-    # A second signal ends this process at once, and its children follow.
-    for number in _STOP_SIGNALS:
-        signal.signal(number, signal.SIG_DFL)
-    raise _Stopped(received)
+    with until_stopped(), Services(services, variables) as mesh:
+        supervise(mesh, ports)

@@ -133,10 +133,11 @@ def router(
     ports.check()
     addresses = [
         Address.parse(one, "--scheduler")
-        for cells in scheduler or [flags.DEFAULT_SCHEDULER]
-        for one in cells.split(",")
+        for given in scheduler or [flags.DEFAULT_SCHEDULER]
+        for one in given.split(",")
     ]
-    engine = Engine(Cells(addresses, read_token(mesh_token_file)), ports.recovery_timeout)
+    cells = Cells(addresses, read_token(mesh_token_file))
+    engine = Engine(cells, ports.recovery_timeout, ports.picture_hosts())
     tls = ports.ssl_certfile, ports.ssl_keyfile, ports.ssl_client_ca
     access = Access(ports.api_keys(), ports.origins(), *tls)
     if not ports.log_requests:

@@ -24,8 +24,6 @@ _IGNORED_SWITCHES = {
 _IGNORED_OPTIONS = {"block-size", "distributed-executor-backend", "swap-space"}
 # Ignoring these would serve something else than was asked for.
 _ONLY_VALUES = {
-    "pipeline-parallel-size": ("1",),
-    "quantization": (),
     "scheduling-policy": ("fcfs", "priority"),
 }
 FOREIGN_FLAGS = {*_IGNORED_SWITCHES, *_IGNORED_OPTIONS, *_ONLY_VALUES}

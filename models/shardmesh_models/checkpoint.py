@@ -1,87 +1,100 @@
-"""The headers of a model's safetensors files, checked against its architecture."""
+"""A model's files of weights, checked against its architecture."""
 
-import json
+import re
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
 
 from shardmesh_models.architecture import Architecture
 from shardmesh_models.errors import ModelError
+from shardmesh_models.foreign import Model
+from shardmesh_models.headers import FLOATS, StoredTensor, read_header
 from shardmesh_models.json_files import read_object
+from shardmesh_models.pieces import CROSS_GATES, all_pieces
+from shardmesh_models.sharding import Shard
+from shardmesh_models.vision import TOWER_PREFIXES
 
-INDEX_FILE = "model.safetensors.index.json"
-_SINGLE_FILE = "model.safetensors"
-_MAX_HEADER_BYTES = 100_000_000  # the format's own limit
-_DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
+# In the order of preference.
+_SINGLE_FILES = ("model.safetensors", "pytorch_model.bin")
+INDEX_FILES = tuple(f"{name}.index.json" for name in _SINGLE_FILES)
+# Checkpoints of one family differ in these, by the class and the release that saved them.
+_CONTAINERS = re.compile(r"^((model|transformer|decoder|language_model|text_model)\.)+")
+# Some checkpoints store these, though they follow from the config.
+_DERIVED = re.compile(r"(rotary_emb\.(inv_freq|cos_cached|sin_cached)|\.attn\.(masked_)?bias)$")
+_INTEGERS = (".qweight", ".qzeros", ".g_idx")
 
-
-@dataclass(frozen=True)
-class StoredTensor:
-    file: Path
-    dtype: str
-    shape: tuple[int, ...]
-
-    @classmethod
-    def of(cls, file: Path, dtype: str, shape: Iterable[int]) -> Self:
-        """`dtype` is spelled as in a header."""
-        return cls(file, _DTYPES.get(dtype, dtype), tuple(shape))
+Stored = dict[str, StoredTensor]
 
 
 def weight_files(folder: Path, names: Collection[str]) -> list[str]:
     """The files to load, among the `names` of a model whose small files are in `folder`."""
-    if _SINGLE_FILE in names:
-        return [_SINGLE_FILE]
-    if INDEX_FILE in names:
-        files = read_object(folder / INDEX_FILE).get("weight_map")
-        if not isinstance(files, dict):
-            raise ModelError(f"{folder / INDEX_FILE} has no weight_map. Copy it again.")
-        return sorted({str(file) for file in files.values()})
-    if found := sorted(n for n in names if n.endswith(".safetensors") and not n.startswith(".")):
-        return found
+    loose = sorted(n for n in names if n.endswith(".safetensors") and not n.startswith("."))
+    for single, index in zip(_SINGLE_FILES, INDEX_FILES, strict=True):
+        if single in names:
+            return [single]
+        if index in names:
+            files = read_object(folder / index).get("weight_map")
+            if not isinstance(files, dict):
+                raise ModelError(f"{folder / index} has no weight_map. Copy it again.")
+            return sorted({str(file) for file in files.values()})
+        if loose:
+            return loose
     raise ModelError(
-        f"There are no .safetensors files in {folder}. Only that format is supported: "
-        "transformers' save_pretrained converts other checkpoints to it."
+        f"There are no .safetensors files in {folder}, and no pytorch_model.bin. "
+        "transformers' save_pretrained converts other checkpoints."
     )
 
 
-def read_checkpoint(folder: Path, model: Architecture) -> dict[str, StoredTensor]:
+def read_checkpoint(folder: Path, model: Model) -> Stored:
     """Say where each tensor is. A missing, left-over or misshapen one is an error."""
     if not folder.is_dir():
         raise ModelError(
             f"There is no folder {folder} on this host. "
             "Copy the model here, and name the copy with `shardmesh worker --model FOLDER`."
         )
-    stored: dict[str, StoredTensor] = {}
-    for file in weight_files(folder, [path.name for path in folder.iterdir()]):
-        for name, tensor in _read_header(folder / file).items():
-            if name in stored and not name.endswith(model.family.derived_suffixes):
-                raise ModelError(f"{name} is in both {stored[name].file} and {file}. Remove one.")
-            stored[name] = tensor
-    return checked(stored, model, str(folder))
+    files = weight_files(folder, [path.name for path in folder.iterdir()])
+    tensors = (tensor for file in files for tensor in read_header(folder / file))
+    return checked(tensors, model, str(folder))
 
 
-def dtype_of(stored: dict[str, StoredTensor], model: Architecture) -> str:
-    return stored[f"{model.family.embedding}.weight"].dtype
+def dtype_of(stored: Stored, model: Model) -> str:
+    if isinstance(model, Architecture):
+        return stored[f"{model.family.embedding}.weight"].dtype
+    matrices = (one.dtype for one in stored.values() if len(one.shape) > 1)
+    return next((dtype for dtype in matrices if dtype in FLOATS), "float32")
 
 
-def checked(
-    found: dict[str, StoredTensor], model: Architecture, place: str
-) -> dict[str, StoredTensor]:
-    """The tensors to load, if they are those of the model."""
-    derived = model.family.derived_suffixes
-    stored = {name: tensor for name, tensor in found.items() if not name.endswith(derived)}
-    shapes = model.tensor_shapes()
-    optional = {f"{model.family.head}.weight"} if model.tied_embeddings else set()
-    faults = [f"{name} is missing" for name in sorted(shapes.keys() - stored.keys() - optional)]
-    for name, tensor in stored.items():
-        if name not in shapes:
-            faults.append(f"{name} is left over")
-        elif tensor.shape != shapes[name]:
-            faults.append(f"{name} has shape {tensor.shape} instead of {shapes[name]}")
-        elif tensor.dtype not in _DTYPES.values():
-            faults.append(f"{name} has the unsupported type {tensor.dtype}")
-    if faults:
+def tensor_shapes(model: Architecture, plain: Collection[str] = ()) -> dict[str, tuple[int, ...]]:
+    """Every tensor of the decoder. The matrices named in `plain` are left unquantized."""
+    shapes: dict[str, tuple[int, ...]] = {}
+    for piece in all_pieces(Shard(model, 0, 1)):
+        name = f"{piece.module}.weight"
+        if model.quantization and piece.kind == "linear" and name not in plain:
+            packed = model.quantization.shapes(*piece.shape)
+            shapes |= {f"{piece.module}.{end}": shape for end, shape in packed.items()}
+        else:
+            shapes[name] = piece.shape[::-1] if piece.is_transposed else piece.shape
+        if piece.has_bias:
+            shapes[f"{piece.module}.bias"] = piece.shape[:1]
+    for index, layer in enumerate(model.layers):
+        if not layer.attention:
+            shapes |= {model.family.layer.format(index) + gate: (1,) for gate in CROSS_GATES}
+    return shapes
+
+
+def checked(found: Iterable[StoredTensor], model: Model, place: str) -> Stored:
+    """The tensors to load, if they are those of the model. transformers checks its own."""
+    if not isinstance(model, Architecture):
+        return {tensor.key: tensor for tensor in found}
+    stored: Stored = {}
+    for tensor in found:
+        if _DERIVED.search(name := _CONTAINERS.sub("", tensor.key)):
+            continue
+        if name in stored:
+            raise ModelError(
+                f"{tensor.key} is in both {stored[name].file} and {tensor.file}. Remove one."
+            )
+        stored[name] = tensor
+    if faults := _faults(stored, model):
         more = f"; and {len(faults) - 3} more" if len(faults) > 3 else ""
         raise ModelError(
             f"The weights in {place} do not match config.json: {'; '.join(faults[:3])}{more}. "
@@ -90,25 +103,26 @@ def checked(
     return stored
 
 
-def _read_header(file: Path) -> dict[str, StoredTensor]:
-    try:
-        with file.open("rb") as opened:
-            header_bytes = int.from_bytes(opened.read(8), "little")
-            header = json.loads(
-                opened.read(header_bytes if header_bytes < _MAX_HEADER_BYTES else 0)
-            )
-        header.pop("__metadata__", None)
-        tensors = {
-            name: StoredTensor.of(file, one["dtype"], one["shape"]) for name, one in header.items()
-        }
-        data_bytes = max((one["data_offsets"][1] for one in header.values()), default=0)
-    except OSError as error:
-        raise ModelError(f"Cannot read {file}: {error.strerror}. Copy it again.") from None
-    except (ValueError, LookupError, TypeError, AttributeError):
-        raise ModelError(
-            f"{file} is not a safetensors file. Copy it again; in a git clone, run `git lfs pull`."
-        ) from None
-    size, expected = file.stat().st_size, 8 + header_bytes + data_bytes
-    if size != expected:
-        raise ModelError(f"{file} has {size} bytes instead of {expected}. Copy it again.")
-    return tensors
+def _faults(stored: Stored, model: Architecture) -> list[str]:
+    head = f"{model.family.head}.weight"
+    is_head_packed = f"{model.family.head}.qweight" in stored
+    shapes = tensor_shapes(model, stored.keys() if is_head_packed else {*stored, head})
+    optional = {head} if model.tied_embeddings else set()
+    for name in [name for name in shapes if name.endswith(".qweight")]:
+        module = name.removesuffix(".qweight")
+        if f"{module}.bias" not in shapes:  # AutoGPTQ wrote zeros for layers that have none
+            shapes[f"{module}.bias"] = shapes[f"{module}.scales"][1:]
+            optional.add(f"{module}.bias")
+        if model.quantization and not model.quantization.reorders:
+            optional.add(f"{module}.g_idx")
+    faults = [f"{name} is missing" for name in sorted(shapes.keys() - stored.keys() - optional)]
+    for name, tensor in stored.items():
+        if name.startswith(TOWER_PREFIXES):  # checked by its own class as it loads, if it is used
+            continue
+        if name not in shapes:
+            faults.append(f"{tensor.key} is left over")
+        elif tensor.shape != shapes[name]:
+            faults.append(f"{tensor.key} has shape {tensor.shape} instead of {shapes[name]}")
+        elif tensor.dtype not in (("int32",) if name.endswith(_INTEGERS) else FLOATS):
+            faults.append(f"{tensor.key} has the unsupported type {tensor.dtype}")
+    return faults

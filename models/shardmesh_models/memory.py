@@ -1,36 +1,51 @@
 """What a rank needs of its device's memory, and how much of the rest becomes KV cache."""
 
+from collections import Counter
+
+from shardmesh_models.pieces import Piece, layer_pieces, outer_pieces
 from shardmesh_models.sharding import BLOCK_TOKENS, Shard, blocks_for
 
 _DEFAULT_CPU_KV_BYTES = 4 * 2**30
 _GPU_RUNTIME_BYTES = 2**30  # CUDA's context, NCCL's buffers and the graphs
 
 
-def weight_values(shard: Shard) -> int:
-    model, heads = shard.model, shard.heads
-    queries, kvs = (len(heads.columns(part)) for part in (heads.queries, heads.kvs))
-    layer = model.hidden_size * (2 * queries + 2 * kvs + 3 * len(shard.mlp) + 2)
-    summed_bias = model.hidden_size if shard.rank == 0 else 0
-    layer += model.attention_bias * (queries + 2 * kvs + summed_bias)
-    layer += model.mlp_bias * (2 * len(shard.mlp) + summed_bias)
-    tables = (1 if model.tied_embeddings else 2) * len(shard.vocabulary)
-    return model.layers * layer + (tables + 1) * model.hidden_size
+def weight_bytes(shard: Shard, value_bytes: int, *, in_int8: bool = False) -> int:
+    """Without the vision tower."""
+    model, outer = shard.model, outer_pieces(shard)
+
+    def size(piece: Piece, is_packed: bool) -> int:
+        rows = len(piece.rows)
+        matrix = rows * piece.width * (1 if in_int8 and piece.kind == "linear" else value_bytes)
+        if is_packed and model.quantization:
+            matrix = model.quantization.bytes_in_memory(rows, piece.width)
+        return piece.copies * (matrix + piece.holds_bias * rows * value_bytes)
+
+    if model.tied_embeddings and shard.is_first and not in_int8:
+        outer.pop("head", None)
+    total = sum(size(piece, False) for piece in outer.values())
+    for layer, count in Counter(model.layers[index] for index in shard.layers).items():
+        pieces = layer_pieces(shard, layer).values()
+        total += count * sum(size(piece, piece.kind == "linear") for piece in pieces)
+    return total
 
 
 def gpu_working_bytes(shard: Shard, step_tokens: int, sequences: int, value_bytes: int) -> int:
     """An estimate of the largest step. A rank measures the real one when it starts."""
     model = shard.model
-    activations = step_tokens * (6 * model.hidden_size + 3 * len(shard.mlp)) * value_bytes
-    logits = sequences * model.vocab_size * 4 * 3
-    return _GPU_RUNTIME_BYTES + activations + logits
+    width = 6 * model.hidden_size + 3 * len(shard.mlp(model.mlp_size))
+    if experts := model.experts:
+        width += experts.chosen * (model.hidden_size + 3 * len(shard.mlp(experts.mlp_size)))
+    # Logits before and after gathering, and each seat's counts and biases.
+    logits = sequences * model.vocab_size * 4 * 4
+    return _GPU_RUNTIME_BYTES + step_tokens * width * value_bytes + logits
 
 
-def kv_bytes(shard: Shard, tokens: int) -> int:
-    return blocks_for(tokens) * shard.kv_block_bytes
+def kv_bytes(block_bytes: int, tokens: int) -> int:
+    return blocks_for(tokens) * block_bytes
 
 
-def kv_tokens(shard: Shard, budget: int) -> int:
-    return max(0, budget) // shard.kv_block_bytes * BLOCK_TOKENS
+def kv_tokens(block_bytes: int, budget: int) -> int:
+    return max(0, budget) // block_bytes * BLOCK_TOKENS
 
 
 def default_cpu_kv_bytes(free: int, sharers: int, needed: int) -> int:

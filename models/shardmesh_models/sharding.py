@@ -1,8 +1,9 @@
 """Which part of a model each rank of a group holds."""
 
+import math
 from dataclasses import dataclass
 
-from shardmesh_models.architecture import Architecture
+from shardmesh_models.architecture import Architecture, Attention
 from shardmesh_models.errors import ModelError
 
 BLOCK_TOKENS = 16
@@ -13,10 +14,13 @@ def blocks_for(tokens: int) -> int:
     return -(-tokens // BLOCK_TOKENS)
 
 
-def split(total: int, parts: int, index: int) -> range:
-    """Consecutive shares that differ by at most one. Earlier parts get the larger ones."""
-    share, extra = divmod(total, parts)
-    return range(index * share + min(index, extra), (index + 1) * share + min(index + 1, extra))
+def split(total: int, parts: int, index: int, unit: int = 1) -> range:
+    """Consecutive shares, the larger ones first. They are whole units, if there are enough."""
+    if total // unit < parts:
+        unit = 1
+    share, extra = divmod(-(-total // unit), parts)
+    first, end = (unit * (i * share + min(i, extra)) for i in (index, index + 1))
+    return range(first, min(end, total))
 
 
 def check_shard_count(model: Architecture, shards: int) -> None:
@@ -39,31 +43,67 @@ class Heads:
     def kvs(self) -> range:
         return range(self.queries[0] // self.group_size, self.queries[-1] // self.group_size + 1)
 
+    @property
+    def block_bytes(self) -> int:
+        """Of one layer's KV cache."""
+        return 2 * len(self.kvs) * self.size * BLOCK_TOKENS * _KV_VALUE_BYTES
+
     def columns(self, heads: range) -> range:
         return range(heads.start * self.size, heads.stop * self.size)
 
 
 @dataclass(frozen=True)
 class Shard:
+    """`rank` and `size` count within a pipeline stage. Without one, it has a part of all layers."""
+
     model: Architecture
     rank: int
     size: int
+    stage: range | None = None
+
+    @property
+    def layers(self) -> range:
+        return self.stage or range(len(self.model.layers))
+
+    @property
+    def is_first(self) -> bool:
+        return self.layers.start == 0
+
+    @property
+    def is_last(self) -> bool:
+        return self.layers.stop == len(self.model.layers)
+
+    @property
+    def attentions(self) -> list[Attention]:
+        """Of its layers that have a KV cache."""
+        return [kind for i in self.layers if (kind := self.model.layers[i].attention)]
+
+    @property
+    def sees_pictures(self) -> bool:
+        if not (vision := self.model.vision):
+            return False
+        return len(self.attentions) < len(self.layers) if vision.is_attended else self.is_first
 
     @property
     def heads(self) -> Heads:
         model = self.model
-        queries = split(model.query_heads, self.size, self.rank)
+        unit = math.lcm(self._input_unit, model.head_size) // model.head_size
+        queries = split(model.query_heads, self.size, self.rank, unit)
         return Heads(queries, model.query_heads // model.kv_heads, model.head_size)
 
     @property
-    def mlp(self) -> range:
-        return split(self.model.mlp_size, self.size, self.rank)
-
-    @property
-    def vocabulary(self) -> range:
-        return split(self.model.vocab_size, self.size, self.rank)
-
-    @property
     def kv_block_bytes(self) -> int:
-        values = self.model.layers * 2 * len(self.heads.kvs) * self.model.head_size
-        return values * BLOCK_TOKENS * _KV_VALUE_BYTES
+        return max(1, len(self.attentions)) * self.heads.block_bytes
+
+    def mlp(self, width: int) -> range:
+        return split(width, self.size, self.rank, self._input_unit)
+
+    def rows(self, total: int) -> range:
+        """Its share of a table."""
+        return split(total, self.size, self.rank)
+
+    @property
+    def _input_unit(self) -> int:
+        """Quantized inputs are split between groups, which share their scales."""
+        quantization = self.model.quantization
+        return (quantization.group_size or 1) if quantization else 1

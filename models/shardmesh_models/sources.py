@@ -20,14 +20,14 @@ from tqdm import tqdm
 
 from shardmesh_models.architecture import Architecture
 from shardmesh_models.checkpoint import (
-    INDEX_FILE,
-    StoredTensor,
+    INDEX_FILES,
     checked,
     dtype_of,
     read_checkpoint,
     weight_files,
 )
 from shardmesh_models.errors import ModelError
+from shardmesh_models.headers import DTYPES, StoredTensor
 
 _log = logging.getLogger(__name__)
 _HUB_TIMEOUT_SECONDS = 10
@@ -44,8 +44,16 @@ TOKENIZER_FILES = (
     "vocab.json",
     "merges.txt",
     "chat_template.jinja",
+    "chat_template.json",
 )
-_SMALL_FILES = (*TOKENIZER_FILES, "generation_config.json", INDEX_FILE)
+_SMALL_FILES = (
+    *TOKENIZER_FILES,
+    *INDEX_FILES,
+    "generation_config.json",
+    "preprocessor_config.json",
+    "processor_config.json",
+    "quantize_config.json",
+)
 
 
 @dataclass(frozen=True)
@@ -118,12 +126,14 @@ def bytes_under_way(name: str) -> int:
         return 0
 
 
-def stored_dtype(source: Source, model: Architecture) -> str:
-    """The checkpoint's type, from the headers of its files, which are not downloaded."""
+def stored_dtype(source: Source, model: Architecture) -> str | None:
+    """The checkpoint's type, from headers that are read in place. The hub reads no .bin's."""
     files = weight_files(source.folder, source.file_names)
     if not source.commit or all((source.folder / file).exists() for file in files):
         return dtype_of(read_checkpoint(source.folder, model), model)
-    stored = {}
+    if not files[0].endswith(".safetensors"):
+        return None
+    stored = []
     for file in files:
         try:
             header = parse_safetensors_file_metadata(source.location, file, revision=source.commit)
@@ -133,7 +143,8 @@ def stored_dtype(source: Source, model: Architecture) -> str:
                 "Check the network, or pass --load-format dummy to go by the config alone."
             ) from None
         for name, tensor in header.tensors.items():
-            stored[name] = StoredTensor.of(Path(file), tensor.dtype, tensor.shape)
+            dtype = DTYPES.get(tensor.dtype, tensor.dtype)
+            stored.append(StoredTensor(Path(file), name, dtype, tuple(tensor.shape)))
     return dtype_of(checked(stored, model, source.location), model)
 
 

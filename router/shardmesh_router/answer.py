@@ -1,11 +1,11 @@
 """Turns the scheduler's tokens into pieces of an answer."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from shardmesh_protos.v1.dispatch_pb2 import RequestUpdate
 from shardmesh_protos.v1.inference_pb2 import FINISH_REASON_STOP
-from shardmesh_protos.v1.tokens_pb2 import SampledToken
+from shardmesh_protos.v1.tokens_pb2 import Picture, SampledToken
 from shardmesh_router.chat.markup import Markup, MarkupReader
 from shardmesh_router.detokenizer import Detokenizer
 from shardmesh_router.pieces import Logprob, Piece, TokenLogprobs, Usage
@@ -17,6 +17,7 @@ class EncodedPrompt(NamedTuple):
     token_ids: list[int]
     echo: str = ""
     markup: Markup = Markup()
+    pictures: Sequence[Picture] = ()
 
 
 class Answer:

@@ -1,7 +1,9 @@
 """Request in, pieces out: what both client protocols call."""
 
 import asyncio
-from collections.abc import AsyncGenerator
+import dataclasses
+from collections.abc import AsyncGenerator, Collection
+from contextlib import nullcontext
 
 from shardmesh_router.answer import Answer
 from shardmesh_router.cells import Cells
@@ -9,9 +11,16 @@ from shardmesh_router.errors import Invalid
 from shardmesh_router.intake import Intake
 from shardmesh_router.job import Job
 from shardmesh_router.model import Model
+from shardmesh_router.pictures.sources import PictureSources
 from shardmesh_router.pieces import Piece, Usage, join_by_answer
 from shardmesh_router.record import Record
-from shardmesh_router.request import Caller, Chat, Request
+from shardmesh_router.request import (
+    MAX_PICTURE_REQUEST_BYTES,
+    MAX_REQUEST_BYTES,
+    Caller,
+    Chat,
+    Request,
+)
 from shardmesh_router.text_work import in_thread
 from shardmesh_router.ticket import Ticket
 
@@ -20,10 +29,18 @@ _RESTART_SECONDS = 30
 
 
 class Engine:
-    def __init__(self, cells: Cells, recovery_seconds: float) -> None:
+    def __init__(
+        self, cells: Cells, recovery_seconds: float, picture_hosts: Collection[str] = ()
+    ) -> None:
         self.cells = cells
         self.intake = Intake()
         self._recovery_seconds = recovery_seconds
+        self._pictures = PictureSources(picture_hosts)
+
+    @property
+    def most_request_bytes(self) -> int:
+        has_eyes = any(model.card.HasField("pictures") for model in self.cells.models())
+        return MAX_PICTURE_REQUEST_BYTES if has_eyes else MAX_REQUEST_BYTES
 
     def require_ready(self) -> None:
         self.intake.require_open()
@@ -36,7 +53,14 @@ class Engine:
         field = "prompt" if isinstance(prompt, str) else "messages"
         context = self.cells.max_model_len(model)
         with self.intake.admitting(1, caller):
-            return await in_thread(caller, lambda: model.encode(prompt, field, context, special)[0])
+            given = (
+                prompt,
+                field,
+                context,
+                special,
+                await self._pictures.load(model.pictures_of(prompt)),
+            )
+            return await in_thread(caller, lambda: model.encode(*given).token_ids)
 
     async def detokenize(self, model: Model, ids: list[int], field: str, caller: Caller) -> str:
         if len(ids) > 2 * (context := self.cells.max_model_len(model)):
@@ -56,9 +80,13 @@ class Engine:
             job = Job(model, request, self.cells.max_model_len(model), caller)
             with self.intake.admitting(job.answer_count, caller):
                 record.tokenizing(job.params)
-                await job.prepare()
+                await job.prepare(self._pictures)
                 answers = job.answers()
-                with self.intake.holding(self._ticket(model, job, record)) as ticket:
+                for_pictures = dataclasses.replace(caller, request_bytes=job.picture_bytes)
+                with (
+                    self.intake.admitting(0, for_pictures) if job.picture_bytes else nullcontext(),
+                    self.intake.holding(self._ticket(model, job, record)) as ticket,
+                ):
                     while ticket.open_answers:
                         pieces = await _next_pieces(answers, ticket, job.grammar_field)
                         if not ticket.open_answers:

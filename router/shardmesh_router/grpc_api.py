@@ -7,6 +7,8 @@ import uuid
 from collections.abc import AsyncGenerator, AsyncIterator
 from typing import Any
 
+import grpc
+
 from shardmesh_common.errors import DIAGNOSIS_METADATA_KEY, FIELD_METADATA_KEY, RETRY_METADATA_KEY
 from shardmesh_protos.v1 import inference_pb2 as pb
 from shardmesh_protos.v1.inference_pb2_grpc import InferenceServicer
@@ -92,8 +94,11 @@ class InferenceService(InferenceServicer):
     async def _answering(self, request: Any, context: Any) -> AsyncIterator[Caller]:
         """Check the caller's key, and report errors to it."""
         headers = {k: value for k, value in context.invocation_metadata() if isinstance(value, str)}
+        if (size := request.ByteSize()) > (most := self._engine.most_request_bytes):
+            words = f"The request is over the limit of {most >> 20} MiB."
+            await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, words)
         try:
-            yield Caller(headers, self._access.client_of(headers), request.ByteSize())
+            yield Caller(headers, self._access.client_of(headers), size)
         except RequestError as error:
             metadata: list[tuple[str, str | bytes]] = []
             if error.field:

@@ -59,7 +59,18 @@ def _message(turn: pb.ChatMessage) -> Json:
         {"id": call.id, "function": {"name": call.name, "arguments": call.arguments}}
         for call in turn.tool_calls[:MAX_MESSAGES]
     ]
-    return _set_fields(turn) | {"role": turn.role, "content": turn.content, "tool_calls": calls}
+    given = _set_fields(turn) | {"role": turn.role, "content": turn.content, "tool_calls": calls}
+    if given.pop("parts", None):
+        if turn.content or len(turn.parts) > MAX_MESSAGES:
+            raise Invalid(f"Give a turn its content, or up to {MAX_MESSAGES} parts.", "messages")
+        given["content"] = list(map(_part, turn.parts))
+    return given
+
+
+def _part(part: pb.ContentPart) -> Json:
+    if (kind := part.WhichOneof("part")) in ("image", "image_url"):
+        return {"type": "image_url", "image_url": {"url": getattr(part, kind)}}
+    return {"type": "text", "text": part.text}
 
 
 def _set_fields(message: Any) -> Json:

@@ -8,6 +8,7 @@ from shardmesh_router.answer import Answer, EncodedPrompt
 from shardmesh_router.errors import Invalid
 from shardmesh_router.grammar.recipes import recipe_for
 from shardmesh_router.model import Model
+from shardmesh_router.pictures.sources import Picture, PictureSources
 from shardmesh_router.request import DEFAULT_MAX_TOKENS, MAX_ANSWERS, Caller, Chat, Prompt, Request
 from shardmesh_router.text_work import in_thread
 
@@ -15,6 +16,7 @@ from shardmesh_router.text_work import in_thread
 _LOWEST_TEMPERATURE = 1e-5
 # Each answer takes a copy of its prompt, bias and grammar.
 _MAX_COPIED = 2**24
+_MAX_COPIED_PICTURE_BYTES = 64 * 2**20
 _MAX_PROMPT_LOGPROBS = 2**20
 
 
@@ -30,14 +32,19 @@ class Job:
         self._request = request
         self._context = context
         self._prompts: list[EncodedPrompt] = []
+        self._pictures: list[Picture] = []
         self._grammar = ""
         self._caller = caller
         self.answer_count = params.n * len(request.prompts)
         self._check_params()
 
-    async def prepare(self) -> None:
+    async def prepare(self, sources: PictureSources) -> None:
         """Do the slow part of what can refuse the request."""
         prompts, model, params = self._request.prompts, self._model, self.params
+        self._pictures = await sources.load(model.pictures_of(prompts[0]))
+        if self.picture_bytes > _MAX_COPIED_PICTURE_BYTES:
+            most = f"{_MAX_COPIED_PICTURE_BYTES >> 20} MiB"
+            raise Invalid(f"The pictures times n may have {most}. Send several requests.", "n")
         if len(prompts) == 1 and isinstance(prompts[0], list) and not params.echo:
             self._encode_all()  # quicker than handing it to a thread
         else:
@@ -49,6 +56,11 @@ class Job:
             raise Invalid("A grammar needs the end of text. Leave it out.", "ignore_eos")
         self._grammar = await model.grammars.build(recipe, self.grammar_field)
         self._check_size(self.prompt_tokens)
+
+    @property
+    def picture_bytes(self) -> int:
+        """Each answer takes a copy."""
+        return self.answer_count * sum(len(picture.data) for picture in self._pictures)
 
     @property
     def prompt_tokens(self) -> int:
@@ -75,6 +87,7 @@ class Job:
                 cache_salt=params.cache_salt,
                 grammar=self._grammar,
                 client=self._caller.client,
+                pictures=prompt.pictures,
             )
             first.sampling.seed = seed
             submissions.append(first)
@@ -108,8 +121,8 @@ class Job:
         if isinstance(given, list):
             prompt = EncodedPrompt(given)
         else:
-            ids, markup = model.encode(given, field, self._context, params.add_special_tokens)
-            prompt = EncodedPrompt(ids, markup=markup)
+            special = params.add_special_tokens
+            prompt = model.encode(given, field, self._context, special, self._pictures)
         if not given or not prompt.token_ids:
             raise Invalid("It is empty. Give at least one token.", field)
         if params.min_tokens > (most := self._max_tokens(len(prompt.token_ids))):

@@ -7,18 +7,21 @@ import random
 import sys
 import tempfile
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
 from shardmesh_common.errors import OperatorError
 from shardmesh_protos.v1.dispatch_pb2 import ModelCard
 from shardmesh_protos.v1.tokens_pb2 import GrammarVocabulary
+from shardmesh_router.answer import EncodedPrompt
 from shardmesh_router.chat.markup import Markup
 from shardmesh_router.chat.template import Template
 from shardmesh_router.errors import Invalid
 from shardmesh_router.grammar.builder import GrammarBuilder
-from shardmesh_router.request import Chat, Params, validate
+from shardmesh_router.pictures.places import Places
+from shardmesh_router.pictures.sources import Picture
+from shardmesh_router.request import Chat, Params, Prompt, validate
 from shardmesh_router.vocabulary import Vocabulary
 
 _log = logging.getLogger(__name__)
@@ -50,10 +53,30 @@ class Model:
         silent = self.vocabulary.special_ids.union(self.vocabulary.added_ids.values())
         self.grammar_eos_token_ids = [token for token in self.eos_token_ids if token in silent]
         self.grammars = GrammarBuilder(self._grammar_vocabulary)
+        self._places = Places(card.pictures, self._tokenizer) if card.HasField("pictures") else None
+
+    def pictures_of(self, prompt: Prompt) -> dict[str, str | bytes]:
+        """By the names of their fields."""
+        found = {}
+        for number, message in enumerate(prompt.messages if isinstance(prompt, Chat) else ()):
+            for index, source in message.pictures.items():
+                found[field := f"messages[{number}].content[{index}]"] = source
+                if not self._places:
+                    raise Invalid("This model takes no pictures. Send text alone.", field)
+                if message.role != "user":
+                    raise Invalid("Only a user's turn may have pictures.", field)
+                if len(found) > (most := self.card.pictures.most):
+                    raise Invalid(f"A request may have {most} pictures.", field)
+        return found
 
     def encode(
-        self, prompt: str | Chat, field: str, context: int, special: bool | None
-    ) -> tuple[list[int], Markup]:
+        self,
+        prompt: str | Chat,
+        field: str,
+        context: int,
+        special: bool | None,
+        pictures: Sequence[Picture] = (),
+    ) -> EncodedPrompt:
         """Tokenize a text of up to twice the context. A longer one is not read to its end."""
         text, markup = (prompt, Markup()) if isinstance(prompt, str) else self.template(prompt)
         if special is None:
@@ -71,7 +94,10 @@ class Model:
             characters *= 2
         if special and ids[:2] == [self._tokenizer.bos_token_id] * 2:  # the text has its own
             del ids[0]
-        return list(ids), markup
+        if not (pictures and self._places):
+            return EncodedPrompt(list(ids), markup=markup)
+        ids, placed = self._places.fill(list(ids), pictures)
+        return EncodedPrompt(ids, markup=markup, pictures=placed)
 
     def decode(self, token_ids: list[int]) -> str:
         return self.vocabulary.decode([one for one in token_ids if one < self.vocabulary.size])

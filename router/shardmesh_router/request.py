@@ -13,6 +13,7 @@ from pydantic import (
     Field,
     ValidationError,
     ValidatorFunctionWrapHandler,
+    WithJsonSchema,
     WrapValidator,
     field_validator,
     model_validator,
@@ -21,6 +22,7 @@ from pydantic import (
 from shardmesh_router.errors import Invalid
 
 MAX_REQUEST_BYTES = 8 * 2**20
+MAX_PICTURE_REQUEST_BYTES = 32 * 2**20  # where the model takes pictures
 MAX_MESSAGES = 10_000
 MAX_LOGPROBS = 20
 MAX_ANSWERS = 1024
@@ -137,11 +139,23 @@ class TextPart(Strict):
     text: str
 
 
+class ImageUrl(Strict):
+    ignored = Strict.ignored | {"detail"}
+    url: Annotated[str | bytes, WithJsonSchema({"type": "string"})]  # a file's bytes, over gRPC
+
+
+class ImagePart(Strict):
+    model_config = ConfigDict(extra="ignore")
+    type: Literal["image_url"]
+    image_url: ImageUrl | str
+
+
 class Message(Strict):
     ignored = Strict.ignored | {"parsed"}
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[
-        str | Annotated[list[TextPart], Field(fail_fast=True)], one_of("text, or text parts")
+        str | Annotated[list[TextPart | ImagePart], Field(fail_fast=True)],
+        one_of("text, or text and image_url parts"),
     ] = ""
     name: str = ""
     tool_calls: list[PastCall] = Field([], max_length=1024, fail_fast=True)
@@ -157,8 +171,18 @@ class Message(Strict):
 
     @property
     def text(self) -> str:
-        parts = self.content
-        return parts if isinstance(parts, str) else "\n".join(part.text for part in parts)
+        if isinstance(parts := self.content, str):
+            return parts
+        return "\n".join(part.text for part in parts if isinstance(part, TextPart))
+
+    @property
+    def pictures(self) -> dict[int, str | bytes]:
+        """By their places among the parts."""
+        return {
+            index: part.image_url if isinstance(part.image_url, str) else part.image_url.url
+            for index, part in enumerate(self.content if isinstance(self.content, list) else ())
+            if isinstance(part, ImagePart)
+        }
 
 
 class Chat(Strict):

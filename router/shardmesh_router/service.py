@@ -17,7 +17,7 @@ from shardmesh_router.access import Access
 from shardmesh_router.engine import Engine
 from shardmesh_router.grpc_api import InferenceService
 from shardmesh_router.openai_api.app import create_app
-from shardmesh_router.request import MAX_REQUEST_BYTES
+from shardmesh_router.request import MAX_PICTURE_REQUEST_BYTES
 
 _log = logging.getLogger(__name__)
 # Time for clients to be told that their requests have ended.
@@ -36,7 +36,7 @@ async def run_router(
     http_socket = listen(http, "--port")
     grpc_server = Server(
         ["shardmesh.v1.Inference"],
-        max_request_bytes=MAX_REQUEST_BYTES,
+        max_request_bytes=MAX_PICTURE_REQUEST_BYTES,
         credentials=access.grpc_credentials(),
     )
     add_InferenceServicer_to_server(InferenceService(engine, access), grpc_server.grpc)

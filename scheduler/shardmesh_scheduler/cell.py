@@ -37,7 +37,7 @@ class Cell:
         self.readiness = Readiness()
         self._purpose = purpose
         self._gives_up = gives_up
-        self._size = purpose.settings.tensor_parallel_size
+        self._size = purpose.settings.group_size
         self._avoided: list[tuple[Fault, float]] = []  # of groups that gave way to others
         self._bulletin = Bulletin()
         self._outcome: asyncio.Future[None] = asyncio.Future()

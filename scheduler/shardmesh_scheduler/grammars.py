@@ -1,4 +1,4 @@
-"""The grammars that a group's rank 0 holds. A request is planned once its own is compiled."""
+"""The grammars on a group's sampling rank. A request is planned once its own is compiled."""
 
 import itertools
 from collections.abc import Collection

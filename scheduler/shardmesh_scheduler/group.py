@@ -1,4 +1,4 @@
-"""One epoch of a tensor-parallel group: feeds its ranks the planner's steps."""
+"""One epoch of a group: feeds its ranks the planner's steps."""
 
 import time
 from collections import Counter, deque
@@ -15,8 +15,6 @@ from shardmesh_scheduler.members import Rank
 from shardmesh_scheduler.request import Request
 from shardmesh_scheduler.timesheet import RankTime, Timesheet
 
-# One runs while the next waits at the ranks, so they never idle for a round trip.
-_STEPS_IN_FLIGHT = 2
 MAX_WAITING = 4096
 
 
@@ -42,7 +40,8 @@ class Group:
         self._in_flight: deque[_SentStep] = deque()
         self._steps_sent = 0
         self._by_client: Counter[int] = Counter()
-        self._grammars = Grammars(ranks[0])
+        self._grammars = Grammars(ranks[-len(ranks) // limits.stages])
+        self._stages = limits.stages
         for rank in ranks:
             rank.on_result, rank.on_compiled = self.confirm, self._release
 
@@ -92,7 +91,8 @@ class Group:
             request.close()
 
     def send_steps(self) -> None:
-        while len(self._in_flight) < _STEPS_IN_FLIGHT and (plan := self.planner.plan()):
+        # One for each stage, and one that waits, so that ranks never idle for a round trip.
+        while len(self._in_flight) <= self._stages and (plan := self.planner.plan()):
             self._steps_sent += 1
             self._in_flight.append(_SentStep(self._steps_sent, plan))
             message = self._step_message(plan)
@@ -147,7 +147,9 @@ class Group:
                 preempted.trace.preempted()
         step.admissions.extend(self.requests[one.id].admit(self.timesheet) for one in plan.admitted)
         for sequence, start, length, new_blocks, _ in plan.chunks:
-            step.chunks.add(
+            chunk = step.chunks.add(
                 sequence_id=sequence.id, start=start, count=length, new_blocks=new_blocks
             )
+            if self._stages > 1:
+                chunk.first_token = sequence.tokens[start]
         return message

@@ -8,10 +8,12 @@ from shardmesh_common.wording import size
 from shardmesh_models import memory
 from shardmesh_models.architecture import Architecture
 from shardmesh_models.sharding import BLOCK_TOKENS, Shard, blocks_for
+from shardmesh_models.stages import stage_layers
 from shardmesh_scheduler.settings import EngineSettings
 
 _LENGTHS = (1024, 4096, 16384, 65536)
 _HIGH_SHARE = 0.95
+_MOST_STAGES = 16  # that a remedy would name
 
 
 @dataclass(frozen=True)
@@ -36,13 +38,15 @@ class RankPlan:
 
     @property
     def tokens(self) -> int:
-        return memory.kv_tokens(self.shard, self.kv_cache)
+        return memory.kv_tokens(self.shard.kv_block_bytes, self.kv_cache)
 
     def __str__(self) -> str:
         heads = self.shard.heads
         working = f", about {size(self.working)} to work in" if self.working else ""
+        is_whole = self.shard.is_first and self.shard.is_last
+        layers = "" if is_whole else f"layers {span(self.shard.layers)}, "
         return (
-            f"query heads {span(heads.queries)}, KV heads {span(heads.kvs)}, "
+            f"{layers}query heads {span(heads.queries)}, KV heads {span(heads.kvs)}, "
             f"{size(self.weights)} of weights{working}, {size(self.kv_cache)} of KV cache "
             f"({'taken as it is used' if self.device.kind == 'cpu' else 'reserved at start'})"
         )
@@ -67,8 +71,11 @@ class MemoryPlan:
 
     @property
     def ranks(self) -> list[RankPlan]:
-        count = len(self.devices)
-        return [self._rank(Shard(self.model, i, count), on) for i, on in enumerate(self.devices)]
+        settings = self.settings
+        stages = stage_layers(self.model, settings.pipeline_parallel_size, settings.layer_counts())
+        size = len(self.devices) // len(stages)
+        shards = [Shard(self.model, i, size, layers) for layers in stages for i in range(size)]
+        return list(map(self._rank, shards, self.devices))
 
     @property
     def tokens(self) -> int:
@@ -87,13 +94,15 @@ class MemoryPlan:
         return f"{self.tokens} tokens of KV cache. Requests at once: {fitting} tokens."
 
     def needs(self, rank: RankPlan) -> int:
-        asked = self.settings.kv_cache_bytes() or memory.kv_bytes(rank.shard, self.needed_tokens)
+        asked = self.settings.kv_cache_bytes() or memory.kv_bytes(
+            rank.shard.kv_block_bytes, self.needed_tokens
+        )
         return rank.weights + rank.working + asked
 
     def shortfall(self, rank: RankPlan) -> tuple[str, str]:
         """Why it does not fit, to follow the rank's name, and what would."""
         asked = self.settings.kv_cache_bytes()
-        request = memory.kv_bytes(rank.shard, self.needed_tokens)
+        request = memory.kv_bytes(rank.shard.kv_block_bytes, self.needed_tokens)
         is_too_small = asked is not None and asked < request
         if is_too_small:
             message = (
@@ -120,10 +129,18 @@ class MemoryPlan:
             found.append("leave out --kv-cache-memory")
         if rank.device.kind == "cuda" and fits(gpu_memory_utilization=_HIGH_SHARE):
             found.append(f"use --gpu-memory-utilization {_HIGH_SHARE}")
-        for shards in range(len(self.devices) + 1, self.model.query_heads + 1):
-            if fits([rank.device] * shards):
-                hosts = " on more hosts" if rank.device.kind == "cpu" else ""
+        stages, hosts = (
+            settings.pipeline_parallel_size,
+            " on more hosts" * (rank.device.kind == "cpu"),
+        )
+        for shards in range(rank.shard.size + 1, self.model.query_heads + 1):
+            if fits([rank.device] * shards * stages):
                 found.append(f"use --tensor-parallel-size {shards}{hosts}")
+                break
+        for more in range(stages + 1, min(len(self.model.layers), _MOST_STAGES) + 1):
+            devices = [rank.device] * rank.shard.size * more
+            if fits(devices, pipeline_parallel_size=more, pipeline_layers=None):
+                found.append(f"use --pipeline-parallel-size {more}{hosts}")
                 break
         if (tokens := self.tokens) and fits(max_model_len=tokens):
             found.append(f"use --max-model-len {tokens}")
@@ -135,8 +152,10 @@ class MemoryPlan:
         is_plain = settings.backend == "reference" or not device.has_cpu_kernels
         is_wide = dtype in ("float32", "float") or (device.kind == "cpu" and is_plain)
         value_bytes = 4 if is_wide else 2
-        weights = memory.weight_values(shard) * value_bytes
-        needed = memory.kv_bytes(shard, self.needed_tokens)
+        weights = memory.weight_bytes(shard, value_bytes)
+        if shard.sees_pictures and (vision := self.model.vision):
+            weights += vision.tower_values * (4 if device.kind == "cpu" else value_bytes)
+        needed = memory.kv_bytes(shard.kv_block_bytes, self.needed_tokens)
         if device.kind == "cpu":
             budget, working = device.free // device.ranks, 0
             left = device.free - weights * device.ranks
@@ -149,7 +168,7 @@ class MemoryPlan:
                 0 if self.is_lower_bound else memory.gpu_working_bytes(shard, *limits, value_bytes)
             )
             left = default = budget - weights - working
-        most = memory.kv_bytes(shard, settings.most_kv_tokens(self.max_length))
+        most = memory.kv_bytes(shard.kv_block_bytes, settings.most_kv_tokens(self.max_length))
         cache = max(0, min(default, most)) if asked is None else asked
         return RankPlan(shard, device, budget, weights, working, cache, needed <= cache <= left)
 

@@ -7,9 +7,15 @@ from collections.abc import Callable
 from shardmesh_common.finish_reasons import FINISH_REASONS
 from shardmesh_protos.v1.dispatch_pb2 import Interruption, RequestUpdate, Submission
 from shardmesh_protos.v1.membership_pb2 import Admission
-from shardmesh_protos.v1.tokens_pb2 import GrammarVocabulary, PromptScores, SampledToken, Sampling
+from shardmesh_protos.v1.tokens_pb2 import (
+    GrammarVocabulary,
+    Picture,
+    PromptScores,
+    SampledToken,
+    Sampling,
+)
 from shardmesh_scheduler import metrics
-from shardmesh_scheduler.core.sequence import Finish, Sequence
+from shardmesh_scheduler.core.sequence import Finish, Sequence, Shown
 from shardmesh_scheduler.request_trace import RequestTrace
 from shardmesh_scheduler.timesheet import Timesheet
 
@@ -32,16 +38,18 @@ class Request:
             salt=submission.cache_salt,
             scores_prompt=submission.sampling.HasField("prompt_logprobs"),
             client=submission.client,
+            pictures=map(_shown, submission.pictures),
         )
         self.sequence.resume(submission.generated, submission.tokens_alone)
         self.is_resumed = submission.is_resumed
         self.grammar = submission.grammar
         self.grammar_vocabulary = grammar_vocabulary
-        self.grammar_id = 0  # on its group's rank 0, once it is compiled there
+        self.grammar_id = 0  # on its group's sampling rank, once it is compiled there
         self._prompt_scores = PromptScores()
         self._id = submission.request_id
         self._sampling = Sampling()
         self._sampling.CopyFrom(submission.sampling)  # a view would keep the whole batch alive
+        self._pictures = Admission(pictures=submission.pictures).pictures  # likewise a copy
         self._reply = reply
         self.trace = RequestTrace(submission)
         self._submitted_tokens = len(submission.token_ids)
@@ -61,6 +69,7 @@ class Request:
             prompt_length=self.sequence.prompt_length,
             sampling=self._sampling,
             grammar_id=self.grammar_id,
+            pictures=self._pictures,
         )
 
     def add_scores(self, scores: PromptScores) -> None:
@@ -96,3 +105,8 @@ class Request:
     def _send(self, update: RequestUpdate) -> None:
         update.request_id, update.cached_tokens = self._id, self.sequence.cached_tokens or 0
         self._reply(update)
+
+
+def _shown(picture: Picture) -> Shown:
+    first = 0 if picture.is_attended else picture.starts[0]
+    return Shown(picture.digest, len(picture.data), first, picture.is_attended)

@@ -1,6 +1,7 @@
 """What the scheduler tells routers and workers about the model."""
 
 import json
+import logging
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,12 +10,18 @@ from shardmesh_common.text_files import read_text
 from shardmesh_models.architecture import Architecture
 from shardmesh_models.checkpoint import weight_files
 from shardmesh_models.errors import ModelError
+from shardmesh_models.family_config import named_dtype
+from shardmesh_models.foreign import Foreign, Model, read_model
 from shardmesh_models.json_files import read_object
 from shardmesh_models.sharding import BLOCK_TOKENS, check_shard_count
 from shardmesh_models.sources import TOKENIZER_FILES, Source, find_small_files
-from shardmesh_protos.v1.dispatch_pb2 import ModelCard
+from shardmesh_models.stages import stage_layers
+from shardmesh_models.vision import MAX_PICTURES, PROCESSOR_KEY
+from shardmesh_protos.v1.dispatch_pb2 import ModelCard, PictureCard
 from shardmesh_protos.v1.membership_pb2 import ModelSource, RankSettings
 from shardmesh_scheduler.settings import EngineSettings
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -23,31 +30,68 @@ class ServedModel:
     source: ModelSource
     rank_settings: RankSettings
     max_length: int
-    architecture: Architecture
+    architecture: Architecture | None  # None where transformers' class runs it
     config_dtype: str
 
 
-def checked_architecture(config: dict[str, Any], settings: EngineSettings) -> Architecture:
-    architecture = Architecture.from_config(config)
-    check_shard_count(architecture, settings.tensor_parallel_size)
-    if (settings.max_model_len or 0) > architecture.context_length:
+def read_config(source: Source) -> dict[str, Any]:
+    """config.json, with what some checkpoints keep in files beside it."""
+
+    def beside(name: str) -> dict[str, Any]:
+        return read_object(file) if (file := source.folder / name).exists() else {}
+
+    config = read_object(source.folder / "config.json")
+    if not config.get("quantization_config") and (gptq := beside("quantize_config.json")):
+        config["quantization_config"] = {"quant_method": "gptq"} | gptq
+    if "vision_config" in config:
+        nested = beside("processor_config.json").get("image_processor")
+        if processor := nested or beside("preprocessor_config.json"):
+            config[PROCESSOR_KEY] = processor
+    return config
+
+
+def checked_model(config: dict[str, Any], settings: EngineSettings) -> Model:
+    model = read_model(config, settings.max_model_len)
+    if (settings.max_model_len or 0) > model.context_length:
         raise OperatorError(
             f"--max-model-len {settings.max_model_len} is more than this model's context. "
-            f"Use at most {architecture.context_length}."
+            f"Use at most {model.context_length}."
         )
-    return architecture
+    stored = model.quantization if isinstance(model, Architecture) else None
+    asked = (settings.quantization or "").partition("_")[0]
+    if asked and asked != (stored and stored.method):
+        raise OperatorError(
+            f"--quantization {settings.quantization} does not match this checkpoint, which is "
+            f"{stored.method.upper() if stored else 'not quantized'}. Leave the flag out."
+        )
+    if isinstance(model, Architecture):
+        check_shard_count(model, settings.tensor_parallel_size)
+        stages_of(model, settings)
+    elif settings.pipeline_parallel_size > 1:
+        raise ModelError(
+            f"bad-layout: a pipeline needs the built-in decoder, and {model.why}. "
+            f"Serve {model.name} without --pipeline-parallel-size."
+        )
+    return model
 
 
-def config_dtype(config: dict[str, Any]) -> str:
-    return str(config.get("dtype") or config.get("torch_dtype") or "bfloat16")
+def stages_of(model: Architecture, settings: EngineSettings) -> list[range]:
+    return stage_layers(model, settings.pipeline_parallel_size, settings.layer_counts())
 
 
 def describe_model(name: str, settings: EngineSettings) -> ServedModel:
     """Read the model's small files, and refuse what cannot be served before weights download."""
     source = find_small_files(name, settings.revision)
-    config = read_object(source.folder / "config.json")
-    architecture = checked_architecture(config, settings)
-    max_length = settings.max_model_len or architecture.context_length
+    config = read_config(source)
+    model = checked_model(config, settings)
+    architecture = model if isinstance(model, Architecture) else None
+    if isinstance(model, Foreign):
+        _log.warning(
+            "%s runs through transformers' own class, because %s. That is slower, and on CPU "
+            "takes twice the memory.",
+            *(model.name, model.why),
+        )
+    max_length = settings.max_model_len or model.context_length
     tokenizer = find_small_files(settings.tokenizer, None) if settings.tokenizer else source
     template = read_text(file, "--chat-template") if (file := settings.chat_template) else None
     if template is not None and not template.strip():
@@ -56,14 +100,15 @@ def describe_model(name: str, settings: EngineSettings) -> ServedModel:
     generation = read_object(generation_file) if generation_file.exists() else {}
     card = ModelCard(
         name=settings.served_model_name or name,
-        vocab_size=architecture.vocab_size,
-        eos_token_ids=_end_of_text_ids(config, generation),
+        vocab_size=model.vocab_size,
+        eos_token_ids=_end_of_text_ids(config, generation, model.vocab_size),
         files=_tokenizer_files(tokenizer),
         chat_template=template,
         seed=settings.seed,
         sampling_defaults=_sampling_defaults(generation, settings),
         tool_call_parser=settings.tool_call_parser,
         reasoning_parser=settings.reasoning_parser,
+        pictures=_picture_card(architecture, config),
     )
     dummy_weights = settings.load_format == "dummy"
     downloads = source.commit and not dummy_weights
@@ -73,6 +118,7 @@ def describe_model(name: str, settings: EngineSettings) -> ServedModel:
         weight_files=weight_files(source.folder, source.file_names) if downloads else [],
         config_json=json.dumps(config),
         dummy_weights=dummy_weights,
+        shards=settings.tensor_parallel_size,
     )
     rank_settings = RankSettings(
         dtype={"half": "float16", "float": "float32"}.get(settings.dtype, settings.dtype),
@@ -84,9 +130,22 @@ def describe_model(name: str, settings: EngineSettings) -> ServedModel:
         dummy_weights=dummy_weights,
         enforce_eager=settings.enforce_eager,
         max_length=min(max_length, 2**32 - 1),
+        stage_layers=map(len, stages_of(architecture, settings) if architecture else ()),
     )
     return ServedModel(
-        card, model_source, rank_settings, max_length, architecture, config_dtype(config)
+        card, model_source, rank_settings, max_length, architecture, named_dtype(config)
+    )
+
+
+def _picture_card(model: Architecture | None, config: dict[str, Any]) -> PictureCard | None:
+    if not (model and (vision := model.vision)):
+        return None
+    return PictureCard(
+        is_attended=vision.is_attended,
+        token_id=vision.token_id,
+        tile_tokens=vision.tile_tokens,
+        processor_json=json.dumps(config[PROCESSOR_KEY]),
+        most=MAX_PICTURES,
     )
 
 
@@ -97,15 +156,17 @@ def _sampling_defaults(generation: dict[str, Any], settings: EngineSettings) -> 
     return {k: v for k, v in given.items() if isinstance(v, int | float) and abs(v) < 2**53}
 
 
-def _end_of_text_ids(config: dict[str, Any], generation: dict[str, Any]) -> list[int]:
-    configs = {"config.json": config, "generation_config.json": generation}
+def _end_of_text_ids(config: dict[str, Any], generation: dict[str, Any], size: int) -> list[int]:
+    text = config.get("text_config")
+    decoder = (text if isinstance(text, dict) else {}) | config
+    configs = {"config.json": decoder, "generation_config.json": generation}
     found: set[int] = set()
     for name, content in configs.items():
         given = content.get("eos_token_id")
         ids = given if isinstance(given, list) else [] if given is None else [given]
         if not all(isinstance(token, int) for token in ids):
             raise ModelError(f"{name}: eos_token_id must be one id or a list, not {given!r}.")
-        found.update(token for token in ids if 0 <= token < config["vocab_size"])
+        found.update(token for token in ids if 0 <= token < size)
     return sorted(found)
 
 
@@ -121,6 +182,10 @@ def _tokenizer_files(source: Source) -> dict[str, bytes]:
             files[path.name] = read_text(path, "The model's chat template").encode()
         else:
             files[path.name] = path.read_bytes()
+    # A processor's template is the one that knows pictures, and a tokenizer reads no such file.
+    wrapped = json.loads(files.pop("chat_template.json", "{}"))
+    if isinstance(template := wrapped.get("chat_template"), str):
+        files.setdefault("chat_template.jinja", template.encode())
     if not files.keys() & {"tokenizer.json", "tokenizer.model", "vocab.json"}:
         raise ModelError(f"{source.location} has no tokenizer.json. Name one with --tokenizer.")
     return files

@@ -13,10 +13,16 @@ from shardmesh_models.sharding import BLOCK_TOKENS, blocks_for
 class EngineSettings:
     tensor_parallel_size: int = 1
     """Ranks that share one copy of the model, up to its number of query heads. Also -tp."""
+    pipeline_parallel_size: int = 1
+    """Stages that each hold some layers, on tensor-parallel ranks of their own. Also -pp."""
+    pipeline_layers: str | None = None
+    """Each stage's number of layers, such as 18,12. Default: about equal work."""
     data_parallel_size: int = 1
     """Copies of the model that serve starts, and that a scheduler expects at least. Also -dp."""
     dtype: Literal["auto", "bfloat16", "float16", "half", "float32", "float"] = "auto"
     """The weights' type in memory. auto keeps the checkpoint's, if the device has that type."""
+    quantization: Literal["awq", "awq_marlin", "gptq", "gptq_marlin"] | None = None
+    """A 4-bit checkpoint is known by its config, so this only makes sure that it is one."""
     load_format: Literal["auto", "safetensors", "dummy"] = "auto"
     """dummy serves the model's config with random weights, to measure speed and memory."""
     max_model_len: int | None = None
@@ -57,6 +63,7 @@ class EngineSettings:
     def check(self) -> None:
         most = 2**31 - 1
         require_range("--tensor-parallel-size", self.tensor_parallel_size, 1, most)
+        require_range("--pipeline-parallel-size", self.pipeline_parallel_size, 1, 1024)
         require_range("--data-parallel-size", self.data_parallel_size, 1, 1024)
         require_range("--max-model-len", self.max_model_len, 2, most)
         require_range("--max-num-seqs", self.max_num_seqs, 1, most)
@@ -66,6 +73,25 @@ class EngineSettings:
         if self.seed is not None and not -(2**63) <= self.seed < 2**63:
             raise OperatorError("--seed must fit a signed 64-bit integer.")
         self.kv_cache_bytes()
+        self.layer_counts()
+
+    @property
+    def group_size(self) -> int:
+        return self.tensor_parallel_size * self.pipeline_parallel_size
+
+    def layer_counts(self) -> list[int]:
+        if self.pipeline_layers is None:
+            return []
+        words, stages = (
+            re.findall(r"[^\s,\[\]]+", self.pipeline_layers),
+            self.pipeline_parallel_size,
+        )
+        if len(words) != stages or not all(re.fullmatch(r"[1-9][0-9]{0,5}", one) for one in words):
+            raise OperatorError(
+                f"--pipeline-layers must be {stages} positive number(s) with commas between, one "
+                f"for each stage of --pipeline-parallel-size, not {self.pipeline_layers!r}."
+            )
+        return list(map(int, words))
 
     def kv_cache_bytes(self) -> int | None:
         given = self.kv_cache_memory

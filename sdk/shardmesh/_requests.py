@@ -127,9 +127,10 @@ def _message(given: Mapping[str, Any]) -> pb.ChatMessage:
     if "reasoning_content" in turn:
         turn["reasoning"] = turn.pop("reasoning_content")
     if isinstance(parts := turn.get("content"), list):
-        if any(part["type"] != "text" for part in parts):
-            raise ValueError("Content must be text, or text parts.")
-        turn["content"] = "\n".join(part["text"] for part in parts)
+        if all(part["type"] == "text" for part in parts):
+            turn["content"] = "\n".join(part["text"] for part in parts)
+        else:
+            turn["parts"] = list(map(_part, turn.pop("content")))
     turn["tool_calls"] = [
         pb.ToolCall(
             id=call.get("id"),
@@ -139,6 +140,18 @@ def _message(given: Mapping[str, Any]) -> pb.ChatMessage:
         for call in turn.get("tool_calls", ())
     ]
     return pb.ChatMessage(**turn)
+
+
+def _part(part: Mapping[str, Any]) -> pb.ContentPart:
+    match part["type"]:
+        case "text":
+            return pb.ContentPart(text=part["text"])
+        case "image" if isinstance(part["image"], bytes | bytearray | memoryview):
+            return pb.ContentPart(image=bytes(part["image"]))
+        case "image_url":
+            url = part["image_url"]
+            return pb.ContentPart(image_url=url if isinstance(url, str) else url["url"])
+    raise ValueError("A part must be text, an image_url, or an image with its file's bytes.")
 
 
 def _said(fields: Mapping[str, Any]) -> dict[str, Any]:

@@ -6,8 +6,10 @@
 namespace shardmesh {
 
 constexpr int64_t kBlockTokens = 16;
+constexpr int64_t kEightBitGroup = 32;  // a row's inputs that share a scale
 
-enum class WeightType { bfloat16, float16, float32 };
+enum class WeightType { bfloat16, float16, float32, four_bit, eight_bit };
+enum class Activation { none, silu, gelu_tanh, relu };
 
 // Weights packed into panels of two vectors' width. A panel holds all inputs, one after another.
 // In a gated matrix a panel's first vector is the gate and its second the value that it scales.
@@ -15,10 +17,29 @@ struct Matrix {
   void* panels;
   float* bias;  // in panel order; zeros where the layer has none
   int64_t panel_count;
+  int64_t panel_bytes;
   int64_t outputs;
   int64_t inputs;
   WeightType type;
   bool gated;
+  Activation activation;
+  int64_t group;  // with 4 bits: the inputs that share a scale and a zero
+};
+
+// Weights before packing, as [output][input].
+struct Source {
+  const void* weights;  // with 4 bits, two to a byte, the low half first
+  WeightType type;      // the matrix's, unless that is to have 8 bits
+  const float* bias;    // or null
+  const uint16_t *scales, *zeros;  // with 4 bits: float16, as [output][group]
+};
+
+struct Norm {
+  const float* weight;
+  const float* bias;  // or null
+  int64_t width;
+  float epsilon;
+  bool centered;
 };
 
 // A rank's heads. Query head h reads KV head (h + group_offset) / group_size.
@@ -41,7 +62,11 @@ struct TokenRun {
 struct AttentionBatch {
   const TokenRun* runs;
   int64_t run_count;
-  const float* rotations;  // [row][cos, sin][head size / 2]
+  const float* rotations;  // [row][cos, sin][pair]
+  int64_t pairs;           // that rope turns
+  float scale;
+  int64_t window;  // the tokens that one sees, or 0 for all
+  float cap;       // scores become cap * tanh(score / cap), unless it is 0
 };
 
 struct Sampling {
@@ -57,14 +82,16 @@ class ThreadPool;
 struct KernelSet {
   const char* name;
   int64_t lanes;
-  // `second` and `second_bias` are the gated half, or null.
-  void (*pack)(ThreadPool&, const Matrix&, const void* first, const void* second,
-               const float* first_bias, const float* second_bias);
+  // A gated matrix has two sources, and any other one.
+  void (*pack)(ThreadPool&, const Matrix&, const Source*);
   void (*product)(ThreadPool&, const Matrix&, const float* x, int64_t rows, float* out);
   // Ids outside the matrix give zeros: another rank holds their rows.
   void (*lookup)(const Matrix&, const int64_t* ids, int64_t rows, float* out);
-  void (*add_norm)(ThreadPool&, const float* x, float* residual, const float* weight, float epsilon,
-                   int64_t rows, int64_t width, float* out);
+  void (*add_norm)(ThreadPool&, const Norm&, const float* x, float* residual, int64_t rows,
+                   float* out);
+  // In place, on the first `heads` of each row. The norm has a weight for each head.
+  void (*norm_heads)(ThreadPool&, const Norm&, int64_t heads, float* x, int64_t rows,
+                     int64_t stride);
   // Rotates q and k in place. `cache` is one layer's [block][KV head][values, keys].
   void (*attend)(ThreadPool&, const Heads&, const AttentionBatch&, float* qkv, uint16_t* cache,
                  float* out);

@@ -13,11 +13,12 @@ from typing import TypeVar
 
 from shardmesh_common.logs import ProgressLog
 from shardmesh_common.tasks import in_background, together
-from shardmesh_models.architecture import Architecture
 from shardmesh_models.checkpoint import dtype_of, read_checkpoint
 from shardmesh_models.errors import ModelError
+from shardmesh_models.foreign import Foreign, Model, read_model, refusal
 from shardmesh_protos.v1.hosts_pb2 import WeightsCopy
 from shardmesh_protos.v1.membership_pb2 import ModelSource, Phase
+from shardmesh_worker.foreign_check import refusal_of
 from shardmesh_worker.hashes import file_hash, published_hash, stamp
 from shardmesh_worker.progress import STALL_SECONDS, Activity
 from shardmesh_worker.resources import boot_id
@@ -40,15 +41,21 @@ class ModelCopy:
         self._report = report
         self._busy = asyncio.Lock()
         self._share = 0.0
+        self._is_servable = False
 
     async def inspect(self, *, with_hashes: bool) -> WeightsCopy:
         """Look at the files as they are now."""
-        if self._source.dummy_weights:
-            return WeightsCopy()
         async with self._busy:
             try:
+                model = read_model(json.loads(self._source.config_json))
+                if isinstance(model, Foreign) and not self._is_servable:
+                    if why := await refusal_of(self._source.config_json, self._source.shards):
+                        return WeightsCopy(refusal=str(refusal(model.name, why)))
+                    self._is_servable = True
+                if self._source.dummy_weights:
+                    return WeightsCopy()
                 folder = await self._folder()
-                reading = in_background(lambda: self._read_headers(folder))
+                reading = in_background(lambda: self._read_headers(folder, model))
                 copy, sizes = await self._follow("reading", reading)
                 if with_hashes:
                     await self._add_hashes(copy, sizes)
@@ -74,8 +81,7 @@ class ModelCopy:
             "downloading", in_background(download), lambda: sources.bytes_under_way(source.location)
         )
 
-    def _read_headers(self, folder: Path) -> tuple[WeightsCopy, dict[Path, int]]:
-        model = Architecture.from_config(json.loads(self._source.config_json))
+    def _read_headers(self, folder: Path, model: Model) -> tuple[WeightsCopy, dict[Path, int]]:
         stored = read_checkpoint(folder, model)
         files = sorted({tensor.file for tensor in stored.values()})
         stamps = [boot_id(), *((file.name, file.stat().st_dev, stamp(file)) for file in files)]

@@ -7,6 +7,7 @@ from shardmesh_models.sharding import Heads, blocks_for
 from shardmesh_worker.backends.cuda.card import Card, card_of
 from shardmesh_worker.backends.interface import Span
 from tests.gpu.device import DEVICE, HALF_TYPES, ON_GPU, REFERENCE, assert_close, backend, randn
+from tests.support.attention import attention_of
 
 TURING, AMPERE = Card(3, 64 * 1024), Card(3, 99 * 1024)
 OWN = card_of(DEVICE) if ON_GPU else Card(3, 227 * 1024)
@@ -25,24 +26,24 @@ LAYOUTS = [
 class Pair:
     """The kernels beside the reference, each with its cache. Ours starts full of NaN."""
 
-    def __init__(self, heads, dtype, card, blocks):
-        frequencies = [10_000 ** (-pair / heads.size) for pair in range(0, heads.size, 2)]
-        self.ours = backend(dtype, card=card).paged_attention(heads, frequencies, 2, blocks)
-        self.theirs = REFERENCE.paged_attention(heads, frequencies, 2, blocks)
+    def __init__(self, heads, dtype, card, blocks, window=None):
+        layers = [attention_of(heads.size, window=window or 0)] * 2
+        self.ours = backend(dtype, card=card).paged_attention(heads, layers, blocks)
+        self.theirs = REFERENCE.paged_attention(heads, layers, blocks)
         for cache in self.ours._caches:
             cache.fill_(torch.nan)
         self.dtype = dtype
         self.width = (len(heads.queries) + 2 * len(heads.kvs)) * heads.size
 
-    def check(self, spans, window=None, scale=1):
+    def check(self, spans, scale=1):
         qkv = scale * randn(sum(span.length for span in spans), self.width, dtype=self.dtype)
         self.theirs.begin_step(spans)
-        expected = self.theirs(1, qkv.float(), window)
+        expected = self.theirs(1, qkv.float())
         self.ours.begin_step(spans)
         rounding = torch.float16 if self.dtype == torch.float32 else self.dtype
-        assert_close(self.ours(1, qkv, window), expected, rounding)
+        assert_close(self.ours(1, qkv), expected, rounding)
 
-    def check_steps(self, steps, window=None):
+    def check_steps(self, steps):
         """Each step gives a length for each sequence. Their blocks are scattered."""
         needs = [blocks_for(sum(lengths)) for lengths in zip(*steps, strict=True)]
         blocks = random.Random(0).sample(range(sum(needs)), sum(needs))
@@ -51,7 +52,7 @@ class Pair:
         for lengths in steps:
             spans = list(map(Span, computed, lengths, tables))
             computed = [span.start + span.length for span in spans]
-            self.check([span for span in spans if span.length], window)
+            self.check([span for span in spans if span.length])
 
 
 @pytest.mark.parametrize("dtype", HALF_TYPES, ids=str)
@@ -60,7 +61,7 @@ def test_ragged_steps_on_scattered_blocks_match_the_reference(heads, window, car
     steps = [(1, 16, 7), (1, 1, 62), (15, 1, 1), (1, 1, 1)]
     if ON_GPU:
         steps += [(1, 700, 333), (1, 1, 1000), (1, 1, 1)]
-    Pair(heads, dtype, card, blocks=160).check_steps(steps, window)
+    Pair(heads, dtype, card, 160, window).check_steps(steps)
 
 
 @pytest.mark.parametrize(
@@ -69,14 +70,17 @@ def test_ragged_steps_on_scattered_blocks_match_the_reference(heads, window, car
 def test_a_long_context_is_split_and_merged(dtype, window):
     """Its keys are written directly, since the interpreter would take minutes to compute them."""
     heads, length = Heads(range(2), 2, 64), 2300
-    pair, table = Pair(heads, dtype, OWN._replace(multiprocessors=5), 150), list(range(150))[::-1]
+    pair, table = (
+        Pair(heads, dtype, OWN._replace(multiprocessors=5), 150, window),
+        list(range(150))[::-1],
+    )
     known = randn(2, 150 * 16, 1, 64, dtype=torch.float16)
     known[0, 96:160] *= 4  # the keys of the last parts, which must outweigh all merged before them
     pair.theirs._cache[1] = known
     pair.ours._caches[1].copy_(known.view(2, 150, 16, 64).transpose(0, 1))
-    pair.check([Span(length, 1, table)], window)
-    pair.check([Span(5, 1, [0]), Span(length + 1, 1, table)], window)
-    pair.check([Span(length + 2, 20, table)], window)
+    pair.check([Span(length, 1, table)])
+    pair.check([Span(5, 1, [0]), Span(length + 1, 1, table)])
+    pair.check([Span(length + 2, 20, table)])
 
 
 def test_keys_and_values_never_become_infinite():
@@ -87,7 +91,7 @@ def test_keys_and_values_never_become_infinite():
 def test_a_cache_may_have_more_values_than_32_bits_count():
     heads, blocks = Heads(range(8), 1, 128), 66_000
     assert blocks * 2 * 8 * 16 * 128 > 2**31
-    attend = backend(torch.float16).paged_attention(heads, [0.1] * 64, 1, blocks)
+    attend = backend(torch.float16).paged_attention(heads, [attention_of(128)], blocks)
     qkv = randn(20, 24 * 128, dtype=torch.float16)
 
     def run(table):

@@ -10,22 +10,22 @@ import torch
 import triton
 
 from shardmesh_models.architecture import Architecture
-from shardmesh_models.sharding import Shard
 from shardmesh_protos.v1.membership_pb2 import Step
 from shardmesh_protos.v1.tokens_pb2 import Sampling
 from shardmesh_scheduler.core.planner import Limits, Planner
 from shardmesh_scheduler.core.sequence import Sequence
 from shardmesh_worker.backends.cuda.staging import StepLimits
-from shardmesh_worker.progress import Progress
+from shardmesh_worker.backends.interface import Norm
 from shardmesh_worker.rank.collectives import SingleRank
-from shardmesh_worker.rank.decoder import Decoder
 from shardmesh_worker.rank.device_model import DeviceModel
 from shardmesh_worker.rank.device_runner import DeviceRunner
 from shardmesh_worker.rank.graphs import ladder
 from shardmesh_worker.rank.runner import Runner
-from shardmesh_worker.rank.weights import RandomWeights, StoredWeights
+from shardmesh_worker.rank.stage import Stage
+from shardmesh_worker.rank.weights import RandomWeights
 from tests.gpu.device import DEVICE, HALF_TYPES, ON_GPU, REFERENCE, backend
 from tests.support.checkpoints import VOCABULARY
+from tests.support.threads import decoder_of
 
 SEATS, STEP_TOKENS, BLOCKS = (20, 100, 50) if ON_GPU else (4, 40, 5)
 STYLES = [
@@ -41,17 +41,15 @@ def architecture(folder):
 
 
 def decoder(folder, on):
-    model = architecture(folder)
-    reader = StoredWeights(folder, model, "auto", lambda _: None)
-    return Decoder(Shard(model, 0, 1), reader, on, SingleRank(), Progress.create())
+    return decoder_of(folder, on, SingleRank())
 
 
 def device_runner(folder, dtype, *, graphs):
     """Its `launch`, and the sizes of the graphs that it has replayed since it started."""
     gc.collect()  # an earlier test's graphs must not be freed while these live
     on = backend(dtype, StepLimits(STEP_TOKENS, SEATS, 256))
-    model = DeviceModel(decoder(folder, on), on, SingleRank(), BLOCKS)
-    runner, replayed = DeviceRunner(model, SingleRank()), []
+    model = DeviceModel(decoder(folder, on), on, Stage(SingleRank()), BLOCKS)
+    runner, replayed = DeviceRunner(model, Stage(SingleRank())), []
     if ON_GPU:
         runner.warm_up()
     if graphs:
@@ -63,7 +61,7 @@ def device_runner(folder, dtype, *, graphs):
 
 def reference_runner(folder):
     model = decoder(folder, REFERENCE)
-    runner = Runner(model, model.allocate_cache(BLOCKS), REFERENCE, SingleRank())
+    runner = Runner(model, model.allocate_cache(BLOCKS), REFERENCE, Stage(SingleRank()))
 
     def launch(step):
         result = runner.run(step)
@@ -189,5 +187,5 @@ def test_no_kernel_is_compiled_after_warming_up(tied_model, monkeypatch):
     )
     Cell(crowd()).answers(launch)
     assert compiled == []
-    backend(torch.float32).add_norm(torch.ones(3), 1)(*torch.ones(2, 1, 3, device=DEVICE))
+    backend(torch.float32).add_norm(Norm(torch.ones(3), 1))(*torch.ones(2, 1, 3, device=DEVICE))
     assert compiled

@@ -1,8 +1,10 @@
 import pytest
 import torch
 
-from shardmesh_worker.backends.interface import Weights
+from shardmesh_worker.backends.interface import Norm
+from shardmesh_worker.backends.matrices import Weights
 from tests.gpu.device import DEVICE, HALF_TYPES, REFERENCE, assert_close, backend, randn
+from tests.support.quantized import random_four_bit
 
 pytestmark = pytest.mark.parametrize("dtype", [torch.float32, *HALF_TYPES], ids=str)
 
@@ -16,17 +18,17 @@ def weights(outputs, inputs, dtype, bias=True):
 def test_add_norm_matches_the_reference(dtype, width):
     ours, scale = backend(dtype), randn(width, dtype=dtype)
     x = randn(3, width, dtype=dtype)
-    residual, expected_residual = ours.zeros_like(x), torch.zeros(3, width, device=DEVICE)
+    residual, expected_residual = ours.residual(*x.shape), torch.zeros(3, width, device=DEVICE)
     for size in (1e-3, 1, 30):  # at the first, epsilon matters
-        out = ours.add_norm(scale, 1e-5)(size * x, residual)
-        expected = REFERENCE.add_norm(scale, 1e-5)((size * x).float(), expected_residual)
+        out = ours.add_norm(Norm(scale, 1e-5))(size * x, residual)
+        expected = REFERENCE.add_norm(Norm(scale, 1e-5))((size * x).float(), expected_residual)
         assert_close(out, expected, dtype)
         assert_close(residual, expected_residual, torch.float32)
 
 
 def test_the_residual_may_outgrow_float16(dtype):
     ours, x = backend(dtype), torch.full((1, 64), 60_000, dtype=dtype, device=DEVICE)
-    add_norm, residual = ours.add_norm(torch.ones(64), 1e-5), ours.zeros_like(x)
+    add_norm, residual = ours.add_norm(Norm(torch.ones(64), 1e-5)), ours.residual(*x.shape)
     for _ in range(3):
         assert_close(add_norm(x, residual), torch.ones(1, 64, device=DEVICE), dtype)
 
@@ -39,8 +41,8 @@ def test_an_mlp_of_any_width_matches_the_reference(dtype, hidden, width, bias):
         3 * randn(5, hidden, dtype=dtype),
         backend(dtype),
     )
-    expected = REFERENCE.linear(down)(REFERENCE.gated_linear(gate, up)(x.float()))
-    assert_close(ours.linear(down)(ours.gated_linear(gate, up)(x)), expected, dtype)
+    expected = REFERENCE.linear(down)(REFERENCE.gated_linear(gate, up, "silu")(x.float()))
+    assert_close(ours.linear(down)(ours.gated_linear(gate, up, "silu")(x)), expected, dtype)
 
 
 @pytest.mark.parametrize("width", [60, 4096])
@@ -49,3 +51,10 @@ def test_lookup_gives_zeros_for_another_ranks_tokens(dtype, width):
     ids = torch.tensor([0, 49, -1, 50, 7, -100_000], dtype=torch.int32, device=DEVICE)
     ours = backend(dtype).linear(table).lookup(ids)
     assert torch.equal(ours.float(), REFERENCE.linear(table).lookup(ids))
+
+
+@pytest.mark.parametrize(("rows", "inputs", "group"), [(1, 256, 128), (70, 80, 16)])
+def test_four_bit_products_match_the_reference(dtype, rows, inputs, group):
+    packed = Weights(random_four_bit(72, inputs, group), randn(72, dtype=dtype))
+    x = randn(rows, inputs, dtype=dtype)
+    assert_close(backend(dtype).linear(packed)(x), REFERENCE.linear(packed)(x.float()), dtype)

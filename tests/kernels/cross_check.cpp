@@ -4,6 +4,7 @@
 #include <random>
 
 #include "host/instruction_sets.h"
+#include "host/matrix_shape.h"
 #include "host/step_layout.h"
 #include "host/thread_pool.h"
 
@@ -16,7 +17,8 @@ namespace {
 class Trial {
  public:
   explicit Trial(const KernelSet& set) : set_(set) {
-    for (WeightType type : {WeightType::bfloat16, WeightType::float16, WeightType::float32})
+    for (WeightType type : {WeightType::bfloat16, WeightType::float16, WeightType::float32,
+                            WeightType::four_bit, WeightType::eight_bit})
       for (bool gated : {false, true}) products(type, gated);
     norm();
     for (const Heads& heads : {Heads{1, 1, 2, 1, 0}, {4, 2, 64, 3, 2}, {7, 1, 74, 7, 0}})
@@ -36,22 +38,33 @@ class Trial {
   void keep(const Floats& values) { results.insert(results.end(), values.begin(), values.end()); }
 
   void products(WeightType type, bool gated) {
-    const int64_t outputs = 71, inputs = 37, halves = type == WeightType::float32 ? 2 : 1;
-    // Bits that are numbers of moderate size in all three types.
-    std::vector<uint16_t> weights(2 * outputs * inputs * halves);
+    const int64_t outputs = 71, inputs = type == WeightType::four_bit ? 48 : 37;
+    // Bits that are numbers of moderate size in all types.
+    std::vector<uint16_t> weights(4 * outputs * inputs);
     for (uint16_t& bits : weights) bits = 0x3c00 | (generator_() & 0x83ff);
-    const int64_t panels = 2 * (1 + (outputs - 1) / (set_.lanes * (gated ? 2 : 4)));
-    std::vector<uint16_t> packed(panels * 2 * set_.lanes * inputs * halves);
-    Floats packed_bias(panels * 2 * set_.lanes), bias = random(outputs);
-    const Matrix matrix = {packed.data(), packed_bias.data(), panels, outputs, inputs, type, gated};
-    set_.pack(pool_, matrix, weights.data(), gated ? &weights[weights.size() / 2] : nullptr,
-              bias.data(), nullptr);
+    Matrix matrix = {.outputs = outputs,
+                     .inputs = inputs,
+                     .type = type,
+                     .gated = gated,
+                     .activation = gated ? Activation::silu : Activation::gelu_tanh,
+                     .group = 16};
+    size_panels(matrix, set_.lanes);
+    std::vector<char> packed(matrix.panel_count * matrix.panel_bytes);
+    Floats packed_bias(matrix.panel_count * 2 * set_.lanes), bias = random(outputs);
+    matrix.panels = packed.data();
+    matrix.bias = packed_bias.data();
+    const std::vector<uint16_t> scales(outputs * inputs, 0x2c00);
+    const uint16_t *first = weights.data(), *second = first + weights.size() / 2;
+    const WeightType stored = type == WeightType::eight_bit ? WeightType::float16 : type;
+    const Source sources[] = {{first, stored, bias.data(), scales.data(), second},
+                              {second, stored, nullptr, scales.data(), first}};
+    set_.pack(pool_, matrix, sources);
     for (int64_t rows : {1, 2, 3, 4, 5, 6, 7, 12, 13, 101}) {
       Floats out(rows * outputs);
       set_.product(pool_, matrix, random(rows * inputs).data(), rows, out.data());
       keep(out);
     }
-    if (gated) return;
+    if (gated || type > WeightType::float32) return;
     const int64_t ids[] = {-1, 0, 13, 70, 71};
     Floats out(5 * inputs);
     set_.lookup(matrix, ids, 5, out.data());
@@ -61,9 +74,14 @@ class Trial {
   void norm() {
     const int64_t rows = 19, width = 37;
     Floats x = random(rows * width), residual = random(rows * width), out(rows * width);
-    set_.add_norm(pool_, x.data(), residual.data(), random(width).data(), 1e-5f, rows, width,
-                  out.data());
-    keep(out);
+    const Floats weight = random(width), bias = random(width);
+    for (bool centered : {false, true}) {
+      set_.add_norm(pool_, {weight.data(), bias.data(), width, 1e-5f, centered}, x.data(),
+                    residual.data(), rows, out.data());
+      set_.norm_heads(pool_, {weight.data(), nullptr, 10, 1e-5f, centered}, 3, out.data(), rows,
+                      width);
+      keep(out);
+    }
   }
 
   void attention(const Heads& heads) {
@@ -72,10 +90,11 @@ class Trial {
     const Floats frequencies = random(heads.size / 2);
     int64_t start = 0;
     for (int64_t count : {1, 16, 2, 70, 1}) {
-      const StepLayout step({{start, count, blocks}}, frequencies);
+      const StepLayout step({{start, count, blocks}}, frequencies, 1, 0.2f, count % 2 ? 40 : 0,
+                            count % 2 ? 2 : 0);
       Floats qkv = random(count * (heads.queries + 2 * heads.kvs) * heads.size);
       Floats out(count * heads.queries * heads.size);
-      set_.attend(pool_, heads, step.batch(), qkv.data(), cache.data(), out.data());
+      set_.attend(pool_, heads, step.batch, qkv.data(), cache.data(), out.data());
       keep(out);
       start += count;
     }

@@ -7,6 +7,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from shardmesh_models.sharding import Heads, blocks_for
 from shardmesh_worker.backends.interface import Span
+from tests.support.attention import attention_of
 
 BLOCKS = 64
 LAYOUTS = [
@@ -17,11 +18,14 @@ LAYOUTS = [
     Heads(range(14), 14, 80),
     Heads(range(3, 8), 1, 128),
 ]
+# Each layout gets one of these too.
+VARIANTS = [{}, {}, {"window": 21}, {"turned": 4, "cap": 1.5}, {"window": 1}, {"window": 48}]
 
 
 def attention(backend, heads):
-    frequencies = [10_000 ** (-pair / heads.size) for pair in range(0, heads.size, 2)]
-    return backend.paged_attention(heads, frequencies, 2, BLOCKS)
+    variant = dict(zip(LAYOUTS, VARIANTS, strict=True)).get(heads, {})
+    layers = [attention_of(heads.size), attention_of(heads.size, **variant)]
+    return backend.paged_attention(heads, layers, BLOCKS)
 
 
 def random_qkv(heads, tokens):

@@ -3,7 +3,9 @@ import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
 
-from shardmesh_worker.backends.interface import Weights
+from shardmesh_worker.backends.interface import Norm
+from shardmesh_worker.backends.matrices import Weights
+from tests.support.quantized import random_four_bit
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 SHAPES = [(1, 1), (7, 3), (33, 65), (129, 31), (200, 577), (35, 2500)]  # outputs, inputs
@@ -22,8 +24,12 @@ def test_plain_and_gated_products_match_the_reference(compiled, reference, outpu
     pairs = [
         (compiled.linear(gate), reference.linear(gate)),
         (compiled.linear(up), reference.linear(up)),
-        (compiled.gated_linear(gate, up), reference.gated_linear(gate, up)),
-        (compiled.gated_linear(up, gate), reference.gated_linear(up, gate)),
+        (compiled.gated_linear(gate, up, "silu"), reference.gated_linear(gate, up, "silu")),
+        (
+            compiled.gated_linear(up, gate, "gelu_tanh"),
+            reference.gated_linear(up, gate, "gelu_tanh"),
+        ),
+        (compiled.gated_linear(gate, None, "relu"), reference.gated_linear(gate, None, "relu")),
     ]
     for rows in ROW_COUNTS:
         x = torch.randn(rows, inputs)
@@ -36,18 +42,49 @@ def test_plain_and_gated_products_match_the_reference(compiled, reference, outpu
 def test_a_row_has_the_same_bits_in_any_batch_on_any_threads(compiled, one_thread, inputs, dtype):
     gate, up = weights(150, inputs, dtype), weights(150, inputs, dtype)
     x = torch.randn(max(ROW_COUNTS), inputs).numpy()
-    for make in (lambda on: on.linear(gate), lambda on: on.gated_linear(gate, up)):
+    for make in (lambda on: on.linear(gate), lambda on: on.gated_linear(gate, up, "silu")):
         alone, together = make(one_thread), make(compiled)
         expected = np.concatenate([alone(row[None]) for row in x])
         for rows in ROW_COUNTS:
             assert_array_equal(together(x[:rows]), expected[:rows])
 
 
-def test_the_activation_survives_huge_inputs(compiled, reference):
+@pytest.mark.parametrize(("outputs", "inputs", "group"), [(7, 8, 8), (129, 384, 128), (40, 96, 16)])
+def test_four_bit_products_have_the_bits_of_their_widened_weights(compiled, outputs, inputs, group):
+    packed = [Weights(random_four_bit(outputs, inputs, group), torch.randn(outputs)) for _ in "ab"]
+    wide = [Weights(one.matrix.widened(), one.bias) for one in packed]
+    for make in (lambda a, _: compiled.linear(a), lambda a, b: compiled.gated_linear(a, b, "silu")):
+        ours, expected = make(*packed), make(*wide)
+        for rows in ROW_COUNTS:
+            x = torch.randn(rows, inputs).numpy()
+            assert_array_equal(ours(x), expected(x))
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize(("outputs", "inputs"), [(7, 3), (129, 64), (70, 577)])
+def test_eight_bit_products_are_those_of_rounded_numbers(compiled, outputs, inputs, dtype):
+    """Whole numbers up to 127, so that no value lies halfway between two codes."""
+    matrix, x = (torch.randint(-127, 128, (rows, inputs)).float() for rows in (outputs, 100))
+    matrix[:, 0], x[:, ::32] = 127, -127
+    x[:, 32:64] *= 1024
+    x[3], matrix[2] = 0, 0
+    bias, nudged = torch.randn(outputs), x + 0.3 * (x.abs() < 127) * (x != 0)
+    linear = compiled.linear(Weights(matrix.to(dtype), bias, to_int8=True))
+    expected = x.double() @ matrix.double().T + bias
+    whole = linear(nudged.numpy())
+    assert_allclose(whole, expected, atol=1e-6 * float(expected.abs().max()))
+    for rows in ROW_COUNTS[:-1]:
+        assert_array_equal(linear(nudged[:rows].numpy()), whole[:rows])
+
+
+@pytest.mark.parametrize("activation", ["silu", "gelu_tanh", "relu"])
+def test_the_activation_survives_huge_inputs(compiled, reference, activation):
     identity = Weights(torch.eye(8))
     x = torch.tensor([[-1e4, -200, -88, -20, 0, 20, 200, 1e4]])
-    ours = compiled.gated_linear(identity, identity)(x.numpy())
-    assert_allclose(ours, reference.gated_linear(identity, identity)(x), rtol=1e-5, atol=1e-20)
+    ours = compiled.gated_linear(identity, identity, activation)(x.numpy())
+    assert_allclose(
+        ours, reference.gated_linear(identity, identity, activation)(x), rtol=1e-5, atol=1e-20
+    )
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -64,11 +101,13 @@ def test_every_finite_float16_weight_is_widened_exactly(compiled):
 
 
 @pytest.mark.parametrize(("rows", "width"), [(1, 1), (3, 15), (17, 577), (100, 64)])
-def test_add_norm_matches_the_reference(compiled, reference, rows, width):
-    x, residual, scale = torch.randn(rows, width), torch.randn(rows, width), torch.randn(width)
+@pytest.mark.parametrize("centered", [False, True])
+def test_add_norm_matches_the_reference(compiled, reference, rows, width, centered):
+    x, residual = torch.randn(rows, width) + 1, torch.randn(rows, width)
+    norm = Norm(torch.randn(width), 1e-2, torch.randn(width) if centered else None, centered)
     our_residual = residual.numpy().copy()
-    ours = compiled.add_norm(scale, 1e-2)(x.numpy(), our_residual)
-    assert_allclose(ours, reference.add_norm(scale, 1e-2)(x, residual), rtol=1e-5, atol=1e-6)
+    ours = compiled.add_norm(norm)(x.numpy(), our_residual)
+    assert_allclose(ours, reference.add_norm(norm)(x, residual), rtol=1e-5, atol=1e-6)
     assert_array_equal(our_residual, residual)
 
 

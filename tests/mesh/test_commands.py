@@ -80,7 +80,7 @@ def test_a_port_in_use_names_its_flag(mesh, tied_model):
         ("--kv-cache-memory 1MiB --max-model-len 100000", "or use --max-model-len 3632"),
         ("--chat-template nowhere.jinja", "cannot read nowhere.jinja"),
         ("--chat-template /dev/null", "is empty"),
-        ("--quantization awq", "--quantization awq is not supported"),
+        ("--quantization awq", "--quantization awq does not match this checkpoint"),
         ("--device cuda", "too-few-devices"),
         ("--max-model-length 5", "--max-model-len"),
     ],

@@ -98,8 +98,12 @@ def _model(spread=0.2, **shape):
     torch.manual_seed(0)
     tiny = {"vocab_size": VOCABULARY, "hidden_size": 72, "intermediate_size": 101}
     config = LlamaConfig(num_hidden_layers=3, max_position_embeddings=CONTEXT, **tiny | shape)
-    model = LlamaForCausalLM(config)
-    # transformers starts norms at one and biases at zero, which would hide mistakes in both.
+    return disturbed(LlamaForCausalLM(config), spread)
+
+
+def disturbed(model, spread=0.2):
+    """transformers starts norms at one and biases at zero, which would hide mistakes in both."""
     for name, parameter in model.named_parameters():
-        parameter.data.normal_(1 if "norm" in name else 0, spread)
+        is_norm = ("norm" in name or ".ln_" in name) and name.endswith("weight")
+        parameter.data.normal_(float(parameter.data.mean()) if is_norm else 0, spread)
     return model

@@ -6,11 +6,13 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 TOLERANCE = 0.05
+# The faster ones leave out the cap on scores, or take only some widths.
+PLAIN = {"attn_implementation": "eager", "experts_implementation": "eager"}
 
 
 @functools.cache
 def model_of(location):
-    return AutoModelForCausalLM.from_pretrained(location, dtype=torch.float32)
+    return AutoModelForCausalLM.from_pretrained(location, dtype=torch.float32, **PLAIN)
 
 
 @functools.cache

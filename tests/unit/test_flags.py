@@ -57,7 +57,7 @@ def test_files_mean_the_same_however_they_were_saved(tmp_path, encoding, line_en
         (b"port=1", "must have lines like"),
         (b"port: 'open", "not valid YAML"),
         ("host: café".encode("latin-1"), "not UTF-8"),
-        (b"pipeline-parallel-size: 2", "not supported"),
+        (b"scheduling-policy: lifo", "not supported"),
         pytest.param(b"#" * 2**21, "over 1 MiB", id="huge"),
     ],
 )

@@ -25,11 +25,11 @@ def test_shards_hold_everything_once_and_the_kv_heads_that_they_read(tied_model,
     model = architecture(tied_model)
     shards = [Shard(model, rank, size) for rank in range(size)]
     assert [head for shard in shards for head in shard.heads.queries] == list(range(9))
-    assert [column for shard in shards for column in shard.mlp] == list(range(model.mlp_size))
-    assert [token for shard in shards for token in shard.vocabulary] == list(range(331))
+    assert [column for shard in shards for column in shard.mlp(101)] == list(range(model.mlp_size))
+    assert [token for shard in shards for token in shard.rows(331)] == list(range(331))
     for shard in shards:
         assert set(shard.heads.kvs) == {head // 3 for head in shard.heads.queries}
-        assert len(shard.mlp) <= model.mlp_size // size + 1
+        assert len(shard.mlp(101)) <= model.mlp_size // size + 1
 
 
 def test_llama3_rope_as_older_configs_spell_it(tied_model):
@@ -42,7 +42,7 @@ def test_llama3_rope_as_older_configs_spell_it(tied_model):
         "high_freq_factor": 4.0,
         "original_max_position_embeddings": 8192,
     }
-    ours = Architecture.from_config(config).rope_frequencies
+    ours = Architecture.from_config(config).layers[0].attention.rope.frequencies
     theirs = LlamaRotaryEmbedding(LlamaConfig(**config)).inv_freq
     assert ours == pytest.approx(theirs.tolist(), rel=1e-5)
 
@@ -54,9 +54,11 @@ def test_llama3_rope_as_older_configs_spell_it(tied_model):
         ({"vocab_size": None}, "vocab_size must be"),
         ({"num_key_value_heads": 4}, "must be a multiple"),
         ({"tie_word_embeddings": "false"}, "must be true or false"),
-        ({"hidden_act": "gelu"}, "'gelu' is not supported"),
-        ({"rope_scaling": {"type": "yarn"}}, "'yarn' is not supported"),
-        ({"quantization_config": {"bits": 4}}, "Quantized"),
+        ({"hidden_act": "gelu"}, "'gelu' is not built in"),
+        ({"rope_scaling": {"type": "novel"}}, "'novel' is not built in"),
+        ({"quantization_config": {"quant_method": "fp8"}}, "quantized by 'fp8'"),
+        ({"quantization_config": {"quant_method": "gptq", "bits": 8}}, "with 8 bits"),
+        ({"quantization_config": {"quant_method": "awq", "version": "gemv"}}, "common format"),
         ({"tie_word_embeddings": False}, "lm_head.weight is missing"),
         ({"num_hidden_layers": 2}, r"layers\.2\..* is left over"),
         ({"intermediate_size": 100}, r"has shape \(72, 101\) instead of \(72, 100\)"),
@@ -78,7 +80,7 @@ def test_weights_that_cannot_be_served_say_why(model_copy):
     file.write_text("version 1\noid sha256:abc\nsize 269060552\n")
     with pytest.raises(ModelError, match="git lfs pull"):
         read_checkpoint(model_copy, model)
-    file.rename(model_copy / "pytorch_model.bin")
+    file.rename(model_copy / "model.gguf")
     with pytest.raises(ModelError, match=r"no \.safetensors files"):
         read_checkpoint(model_copy, model)
 

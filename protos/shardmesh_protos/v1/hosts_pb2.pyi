@@ -467,6 +467,7 @@ class WeightsCopy(_message.Message):
     DTYPE_FIELD_NUMBER: _builtins.int
     HASHES_FIELD_NUMBER: _builtins.int
     DAMAGED_FIELD_NUMBER: _builtins.int
+    REFUSAL_FIELD_NUMBER: _builtins.int
     folder: _builtins.str
     """Where it is."""
     error: _builtins.str
@@ -475,6 +476,8 @@ class WeightsCopy(_message.Message):
     """Equal for workers that read the very same files."""
     dtype: _builtins.str
     """The checkpoint's type."""
+    refusal: _builtins.str
+    """Why no copy of this model could be served. If set, nothing else is."""
     @_builtins.property
     def hashes(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """The SHA-256 of each file, by name, if that was asked for."""
@@ -492,10 +495,11 @@ class WeightsCopy(_message.Message):
         dtype: _builtins.str = ...,
         hashes: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         damaged: _abc.Iterable[_builtins.str] | None = ...,
+        refusal: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["damaged", b"damaged", "dtype", b"dtype", "error", b"error", "folder", b"folder", "hashes", b"hashes", "identity", b"identity"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["damaged", b"damaged", "dtype", b"dtype", "error", b"error", "folder", b"folder", "hashes", b"hashes", "identity", b"identity", "refusal", b"refusal"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -447,6 +447,7 @@ class ModelSource(_message.Message):
     WEIGHT_FILES_FIELD_NUMBER: _builtins.int
     CONFIG_JSON_FIELD_NUMBER: _builtins.int
     DUMMY_WEIGHTS_FIELD_NUMBER: _builtins.int
+    SHARDS_FIELD_NUMBER: _builtins.int
     location: _builtins.str
     """A hub name, or the absolute path of a folder."""
     commit: _builtins.str
@@ -455,6 +456,8 @@ class ModelSource(_message.Message):
     """The text of config.json."""
     dummy_weights: _builtins.bool
     """Ranks make up random weights, so there are no files to find."""
+    shards: _builtins.int
+    """The --tensor-parallel-size."""
     @_builtins.property
     def weight_files(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The weight files to download from the hub."""
@@ -467,10 +470,11 @@ class ModelSource(_message.Message):
         weight_files: _abc.Iterable[_builtins.str] | None = ...,
         config_json: _builtins.str = ...,
         dummy_weights: _builtins.bool = ...,
+        shards: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["commit", b"commit", "config_json", b"config_json", "dummy_weights", b"dummy_weights", "location", b"location", "weight_files", b"weight_files"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["commit", b"commit", "config_json", b"config_json", "dummy_weights", b"dummy_weights", "location", b"location", "shards", b"shards", "weight_files", b"weight_files"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -549,22 +553,26 @@ class TrialPassed(_message.Message):
     TRANSPORT_FIELD_NUMBER: _builtins.int
     LATENCY_SECONDS_FIELD_NUMBER: _builtins.int
     BYTES_PER_SECOND_FIELD_NUMBER: _builtins.int
+    MEMORY_BYTES_PER_SECOND_FIELD_NUMBER: _builtins.int
     transport: _builtins.str
     """As in RankReady."""
     latency_seconds: _builtins.float
     """The time of a small all-reduce."""
     bytes_per_second: _builtins.float
     """The size of a large one, divided by its time."""
+    memory_bytes_per_second: _builtins.float
+    """How fast the rank reads its own memory, if its stage spans hosts."""
     def __init__(
         self,
         *,
         transport: _builtins.str = ...,
         latency_seconds: _builtins.float = ...,
         bytes_per_second: _builtins.float = ...,
+        memory_bytes_per_second: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bytes_per_second", b"bytes_per_second", "latency_seconds", b"latency_seconds", "transport", b"transport"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bytes_per_second", b"bytes_per_second", "latency_seconds", b"latency_seconds", "memory_bytes_per_second", b"memory_bytes_per_second", "transport", b"transport"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -686,7 +694,7 @@ class JoinRankResponse(_message.Message):
 
     @_builtins.property
     def grammar(self) -> Global___GrammarOrder:
-        """To rank 0, at any time between steps."""
+        """To the sampling rank, at any time between steps."""
 
     def __init__(
         self,
@@ -773,7 +781,7 @@ class Assignment(_message.Message):
     rendezvous: _builtins.str
     """Where to meet rank 0. Empty for rank 0, which chooses the port."""
     single_host: _builtins.bool
-    """All ranks of the group are on one host."""
+    """All ranks of its stage are on one host."""
     cpu_sharers: _builtins.int
     """Ranks of any group that share processors with this one, itself included."""
     config_json: _builtins.str
@@ -831,6 +839,7 @@ class RankSettings(_message.Message):
     STEP_TOKENS_FIELD_NUMBER: _builtins.int
     SEQUENCES_FIELD_NUMBER: _builtins.int
     MAX_LENGTH_FIELD_NUMBER: _builtins.int
+    STAGE_LAYERS_FIELD_NUMBER: _builtins.int
     dtype: _builtins.str
     """The weights' type in memory, or "auto"."""
     backend: _builtins.str
@@ -853,6 +862,10 @@ class RankSettings(_message.Message):
     """The most sequences that are admitted and not yet released."""
     max_length: _builtins.int
     """The most tokens in a sequence."""
+    @_builtins.property
+    def stage_layers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """How many layers each stage of the pipeline has. Its ranks are consecutive."""
+
     def __init__(
         self,
         *,
@@ -867,10 +880,11 @@ class RankSettings(_message.Message):
         step_tokens: _builtins.int = ...,
         sequences: _builtins.int = ...,
         max_length: _builtins.int = ...,
+        stage_layers: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_kv_cache_bytes", b"_kv_cache_bytes", "kv_cache_bytes", b"kv_cache_bytes"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_kv_cache_bytes", b"_kv_cache_bytes", "backend", b"backend", "dtype", b"dtype", "dummy_weights", b"dummy_weights", "enforce_eager", b"enforce_eager", "gpu_memory_utilization", b"gpu_memory_utilization", "kv_cache_bytes", b"kv_cache_bytes", "max_kv_tokens", b"max_kv_tokens", "max_length", b"max_length", "min_kv_tokens", b"min_kv_tokens", "sequences", b"sequences", "step_tokens", b"step_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_kv_cache_bytes", b"_kv_cache_bytes", "backend", b"backend", "dtype", b"dtype", "dummy_weights", b"dummy_weights", "enforce_eager", b"enforce_eager", "gpu_memory_utilization", b"gpu_memory_utilization", "kv_cache_bytes", b"kv_cache_bytes", "max_kv_tokens", b"max_kv_tokens", "max_length", b"max_length", "min_kv_tokens", b"min_kv_tokens", "sequences", b"sequences", "stage_layers", b"stage_layers", "step_tokens", b"step_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__kv_cache_bytes: _TypeAlias = _typing.Literal["kv_cache_bytes"]  # noqa: Y015
     _WhichOneofArgType__kv_cache_bytes: _TypeAlias = _typing.Literal["_kv_cache_bytes", b"_kv_cache_bytes"]  # noqa: Y015
@@ -966,32 +980,12 @@ class Admission(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
-    @_typing.final
-    class TraceContextEntry(_message.Message):
-        DESCRIPTOR: _descriptor.Descriptor
-
-        KEY_FIELD_NUMBER: _builtins.int
-        VALUE_FIELD_NUMBER: _builtins.int
-        key: _builtins.str
-        value: _builtins.str
-        def __init__(
-            self,
-            *,
-            key: _builtins.str = ...,
-            value: _builtins.str = ...,
-        ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
-        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-        def WhichOneof(self, oneof_group: _Never) -> None: ...
-
     SEQUENCE_ID_FIELD_NUMBER: _builtins.int
     TOKEN_IDS_FIELD_NUMBER: _builtins.int
     PROMPT_LENGTH_FIELD_NUMBER: _builtins.int
     SAMPLING_FIELD_NUMBER: _builtins.int
-    TRACE_CONTEXT_FIELD_NUMBER: _builtins.int
     GRAMMAR_ID_FIELD_NUMBER: _builtins.int
+    PICTURES_FIELD_NUMBER: _builtins.int
     sequence_id: _builtins.int
     """Unique in the scheduler."""
     prompt_length: _builtins.int
@@ -1007,8 +1001,8 @@ class Admission(_message.Message):
         """How to choose tokens."""
 
     @_builtins.property
-    def trace_context(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
-        """W3C trace context of the scheduler's span."""
+    def pictures(self) -> _containers.RepeatedCompositeFieldContainer[_tokens_pb2.Picture]:
+        """As in Submission."""
 
     def __init__(
         self,
@@ -1017,12 +1011,12 @@ class Admission(_message.Message):
         token_ids: _abc.Iterable[_builtins.int] | None = ...,
         prompt_length: _builtins.int = ...,
         sampling: _tokens_pb2.Sampling | None = ...,
-        trace_context: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         grammar_id: _builtins.int = ...,
+        pictures: _abc.Iterable[_tokens_pb2.Picture] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["grammar_id", b"grammar_id", "prompt_length", b"prompt_length", "sampling", b"sampling", "sequence_id", b"sequence_id", "token_ids", b"token_ids", "trace_context", b"trace_context"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["grammar_id", b"grammar_id", "pictures", b"pictures", "prompt_length", b"prompt_length", "sampling", b"sampling", "sequence_id", b"sequence_id", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1038,12 +1032,15 @@ class Chunk(_message.Message):
     START_FIELD_NUMBER: _builtins.int
     COUNT_FIELD_NUMBER: _builtins.int
     NEW_BLOCKS_FIELD_NUMBER: _builtins.int
+    FIRST_TOKEN_FIELD_NUMBER: _builtins.int
     sequence_id: _builtins.int
     """The sequence."""
     start: _builtins.int
     """The first token's position."""
     count: _builtins.int
     """The number of tokens."""
+    first_token: _builtins.int
+    """In a pipeline, where only the last stage samples: the token at `start`."""
     @_builtins.property
     def new_blocks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """KV blocks to append to the sequence's table."""
@@ -1055,10 +1052,11 @@ class Chunk(_message.Message):
         start: _builtins.int = ...,
         count: _builtins.int = ...,
         new_blocks: _abc.Iterable[_builtins.int] | None = ...,
+        first_token: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["count", b"count", "new_blocks", b"new_blocks", "sequence_id", b"sequence_id", "start", b"start"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["count", b"count", "first_token", b"first_token", "new_blocks", b"new_blocks", "sequence_id", b"sequence_id", "start", b"start"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1107,11 +1105,11 @@ class StepResult(_message.Message):
     """Its time in collectives."""
     @_builtins.property
     def tokens(self) -> _containers.RepeatedCompositeFieldContainer[_tokens_pb2.SampledToken]:
-        """From rank 0 only: a token for each chunk that sampled, in order."""
+        """From the sampling rank only: a token for each chunk that sampled, in order."""
 
     @_builtins.property
     def prompt_scores(self) -> _containers.MessageMap[_builtins.int, _tokens_pb2.PromptScores]:
-        """From rank 0 only, by sequence."""
+        """From the sampling rank only, by sequence."""
 
     def __init__(
         self,

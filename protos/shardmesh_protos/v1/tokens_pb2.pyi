@@ -232,3 +232,43 @@ class GrammarVocabulary(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___GrammarVocabulary: _TypeAlias = GrammarVocabulary  # noqa: Y015
+
+@_typing.final
+class Picture(_message.Message):
+    """A picture of a prompt, still encoded: only ranks turn it into pixels."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DATA_FIELD_NUMBER: _builtins.int
+    DIGEST_FIELD_NUMBER: _builtins.int
+    STARTS_FIELD_NUMBER: _builtins.int
+    TILE_TOKENS_FIELD_NUMBER: _builtins.int
+    IS_ATTENDED_FIELD_NUMBER: _builtins.int
+    data: _builtins.bytes
+    """Its file."""
+    digest: _builtins.bytes
+    """The SHA-256 of that."""
+    tile_tokens: _builtins.int
+    """The tokens of a tile."""
+    is_attended: _builtins.bool
+    """As in PictureCard."""
+    @_builtins.property
+    def starts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The position of the first token of each of its tiles."""
+
+    def __init__(
+        self,
+        *,
+        data: _builtins.bytes = ...,
+        digest: _builtins.bytes = ...,
+        starts: _abc.Iterable[_builtins.int] | None = ...,
+        tile_tokens: _builtins.int = ...,
+        is_attended: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "digest", b"digest", "is_attended", b"is_attended", "starts", b"starts", "tile_tokens", b"tile_tokens"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Picture: _TypeAlias = Picture  # noqa: Y015

@@ -14,7 +14,7 @@ from shardmesh_protos.v1.dispatch_pb2 import ModelCard
 from shardmesh_router.chat.forms import call_form, reasoning_form
 from shardmesh_router.chat.markup import Markup
 from shardmesh_router.errors import Invalid
-from shardmesh_router.request import Chat, Function, Json, Message, NamedTool
+from shardmesh_router.request import Chat, Function, Json, Message, NamedTool, TextPart
 
 
 class Template:
@@ -31,6 +31,7 @@ class Template:
         self._calls = call_form(card.tool_call_parser, self.source)
         self._reasoning = reasoning_form(card.reasoning_parser, self.source)
         self._check()
+        self._needs_parts = card.HasField("pictures") and not self._shows_plain_text()
 
     def __call__(self, chat: Chat) -> tuple[str, Markup]:
         """The prompt, and what to look for in its answer."""
@@ -45,6 +46,9 @@ class Template:
             messages = list(map(self._with_calls_as_text, chat.messages))
             if functions:
                 self._add_instructions(messages, functions)
+        for turn in messages if self._needs_parts else ():
+            if isinstance(turn["content"], str):
+                turn["content"] = [{"type": "text", "text": turn["content"]}]
         opens_turn = chat.add_generation_prompt is not False and not chat.continue_final_message
         try:
             text = self._apply(
@@ -92,6 +96,11 @@ class Template:
     def _plain(self, message: Message) -> Json:
         is_system = message.role == "developer" and "developer" not in self.source
         turn: Json = {"role": "system" if is_system else message.role, "content": message.text}
+        if message.pictures:
+            turn["content"] = [
+                part.model_dump() if isinstance(part, TextPart) else {"type": "image"}
+                for part in message.content
+            ]
         if message.name:
             turn["name"] = message.name
         if reasoning := message.reasoning or message.reasoning_content:
@@ -132,6 +141,13 @@ class Template:
             messages[0]["content"] += "\n\n" + "\n".join(lines)
         else:
             messages.insert(0, {"role": "system", "content": "\n".join(lines)})
+
+    def _shows_plain_text(self) -> bool:
+        """Some templates for pictures loop over a turn's parts, and would drop a plain text."""
+        try:
+            return "Hello" in self._apply([{"role": "user", "content": "Hello"}], tokenize=False)
+        except Exception:
+            return False
 
     def _check(self) -> None:
         try:

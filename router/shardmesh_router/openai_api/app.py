@@ -22,7 +22,7 @@ from shardmesh_router.openai_api.replies import ChatReply, CompletionReply, Repl
 from shardmesh_router.openai_api.responses import AnswerResponse, error_response
 from shardmesh_router.openai_api.schema import ERROR_RESPONSES, add_bodies, taking
 from shardmesh_router.record import recording_refusal
-from shardmesh_router.request import MAX_REQUEST_BYTES, Caller, Json, validate
+from shardmesh_router.request import Caller, Json, validate
 
 _BODY_SECONDS = 60
 
@@ -73,7 +73,7 @@ def _add_generation(app: fastapi.FastAPI, engine: Engine, access: Access) -> Non
     async def completions(http: fastapi.Request) -> fastapi.Response:
         """Continue one prompt or several."""
         with recording_refusal(False, http.headers):
-            data, caller = await _receive(http, access)
+            data, caller = await _receive(http, access, engine.most_request_bytes)
             body = validate(bodies.CompletionBody, data)
             return answer(caller, body, CompletionReply)
 
@@ -81,7 +81,7 @@ def _add_generation(app: fastapi.FastAPI, engine: Engine, access: Access) -> Non
     async def chat_completions(http: fastapi.Request) -> fastapi.Response:
         """Answer a conversation."""
         with recording_refusal(True, http.headers):
-            data, caller = await _receive(http, access)
+            data, caller = await _receive(http, access, engine.most_request_bytes)
             body = validate(bodies.ChatBody, data)
             source = engine.cells.model(body.model).template.source
             if body.reasoning_effort and "reasoning_effort" not in source:
@@ -93,7 +93,7 @@ def _add_tokenizer(app: fastapi.FastAPI, engine: Engine, access: Access) -> None
     @app.post("/tokenize", openapi_extra=taking(bodies.TokenizeTextBody, bodies.TokenizeChatBody))
     async def tokenize(http: fastapi.Request) -> fastapi.Response:
         """The token ids that a text or a conversation becomes as a prompt."""
-        data, caller = await _receive(http, access)
+        data, caller = await _receive(http, access, engine.most_request_bytes)
         body: bodies.TokenizeChatBody | bodies.TokenizeTextBody
         if isinstance(data, dict) and data.get("messages") is not None:
             body = validate(bodies.TokenizeChatBody, data)
@@ -111,7 +111,7 @@ def _add_tokenizer(app: fastapi.FastAPI, engine: Engine, access: Access) -> None
     @app.post("/detokenize", openapi_extra=taking(bodies.DetokenizeBody))
     async def detokenize(http: fastapi.Request) -> Json:
         """The text of token ids."""
-        data, caller = await _receive(http, access)
+        data, caller = await _receive(http, access, engine.most_request_bytes)
         body = validate(bodies.DetokenizeBody, data)
         model = engine.cells.model(body.model)
         return {"prompt": await engine.detokenize(model, body.tokens, "tokens", caller)}
@@ -158,14 +158,14 @@ def _requiring_key(app: ASGIApp, access: Access) -> ASGIApp:
     return guard
 
 
-async def _receive(http: fastapi.Request, access: Access) -> tuple[object, Caller]:
+async def _receive(http: fastapi.Request, access: Access, most: int) -> tuple[object, Caller]:
     body = bytearray()
     try:
         async with asyncio.timeout(_BODY_SECONDS):
             async for part in http.stream():
                 body += part
-                if len(body) > MAX_REQUEST_BYTES:
-                    raise Invalid(f"It is over the limit of {MAX_REQUEST_BYTES >> 20} MiB.", "body")
+                if len(body) > most:
+                    raise Invalid(f"It is over the limit of {most >> 20} MiB.", "body")
     except (TimeoutError, ClientDisconnect):
         raise Invalid(f"It did not arrive whole within {_BODY_SECONDS} s.", "body") from None
     try:

@@ -82,7 +82,9 @@ class Checks:
             place = template(seat)
             place.group_id, place.epoch = crew.id, crew.epoch
             place.rank, place.size = number, len(crew.seats)
-            place.single_host = len({other.host for other in crew.seats}) == 1
+            width = place.size // (len(place.settings.stage_layers) or 1)
+            stage = crew.seats[number // width * width :][:width]
+            place.single_host = len({other.host for other in stage}) == 1
             if endpoint := self.endpoints.get(seat.agent):
                 place.ip, place.rendezvous = endpoint.interface.ip, first.rendezvous
                 place.environment.update(endpoint.environment | self._ladder.environment)

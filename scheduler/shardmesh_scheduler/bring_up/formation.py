@@ -7,9 +7,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from shardmesh_common.tasks import race
+from shardmesh_models.sharding import Shard
 from shardmesh_protos.v1 import membership_pb2 as pb
 from shardmesh_scheduler import metrics
-from shardmesh_scheduler.bring_up import links, memory, weights
+from shardmesh_scheduler.bring_up import layout_advice, links, memory, weights
 from shardmesh_scheduler.bring_up.checks import Checks
 from shardmesh_scheduler.bring_up.crew import Crew, RankFailed, Stage
 from shardmesh_scheduler.bring_up.fault import Failed, Fault, for_clients, require_none
@@ -17,7 +18,7 @@ from shardmesh_scheduler.core.planner import Limits
 from shardmesh_scheduler.group import Group
 from shardmesh_scheduler.members import Seat
 from shardmesh_scheduler.memory_plan import MemoryPlan
-from shardmesh_scheduler.served_model import ServedModel
+from shardmesh_scheduler.served_model import ServedModel, stages_of
 from shardmesh_scheduler.settings import EngineSettings
 
 _log = logging.getLogger(__name__)
@@ -95,6 +96,7 @@ class Formation:
         self._plan_memory("bfloat16")  # no checkpoint is narrower
         await self.checks.probe()
         await self.checks.trial(self._assignment)
+        self._advise()
 
         crew.enter(Stage.LOADING)
         for rank in crew.ranks:
@@ -121,6 +123,7 @@ class Formation:
             sequences=settings.sequences(crew.kind),
             step_tokens=settings.step_tokens(crew.kind),
             prefix_caching=settings.enable_prefix_caching,
+            stages=settings.pipeline_parallel_size,
         )
         for seat in crew.seats:
             seat.introduce_rank()
@@ -198,11 +201,23 @@ class Formation:
             pause = min(pause + 1, _LONGEST_PAUSE_SECONDS)
 
     def _plan_memory(self, dtype: str) -> MemoryPlan | None:
-        if not (devices := memory.devices_of(self.crew)):
+        model = self._purpose.model.architecture
+        if not model or not (devices := memory.devices_of(self.crew)):
             return None
-        plan = MemoryPlan(self._purpose.model.architecture, self._purpose.settings, devices, dtype)
+        plan = MemoryPlan(model, self._purpose.settings, devices, dtype)
         require_none(memory.shortfalls(plan, self.crew.seats))
         return plan
+
+    def _advise(self) -> None:
+        model, settings = self._purpose.model.architecture, self._purpose.settings
+        if not model or self._logged_plan:
+            return
+        size, hosts = settings.tensor_parallel_size, [seat.host for seat in self.crew.seats]
+        for layers, rank in zip(stages_of(model, settings), self.crew.ranks[::size], strict=True):
+            shard = Shard(model, 0, size, layers)
+            if rank.trial and (words := layout_advice.advice(shard, rank.trial, hosts)):
+                _log.warning("%s", words)
+                return
 
     def _log_plan(self, plan: MemoryPlan | None) -> None:
         if not plan or self._logged_plan:

@@ -19,6 +19,9 @@ Copies = dict[Agent, WeightsCopy]
 async def inspect(agents: Sequence[Agent], *, with_hashes: bool = False) -> Copies:
     async def copy_of(agent: Agent) -> WeightsCopy:
         copy = (await agent.ask(weights=WeightsQuestion(with_hashes=with_hashes))).weights
+        if copy.refusal:
+            fix = "Serve another model, or update transformers on every host."
+            raise Failed(Fault("model-unsupported", [agent], copy.refusal, fix, is_final=True))
         if copy.error:
             message = f"{agent.host} has no usable copy of the weights."
             raise Failed(Fault("weights-differ", [agent], message, copy.error, is_final=True))

@@ -3,14 +3,21 @@
 A step may be planned while earlier ones are in flight. Results are applied in order.
 """
 
+import math
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from shardmesh_models.sharding import BLOCK_TOKENS, blocks_for
+from shardmesh_models.vision import MAX_PICTURES
 from shardmesh_scheduler.core.block_pool import BlockPool
 from shardmesh_scheduler.core.queue import Queue
 from shardmesh_scheduler.core.sequence import Finish, Sequence
+
+_STEP_PICTURE_BYTES = 64 * 2**20  # they travel in the step's message
+# A smaller piece of a prompt would not pay for its pass over the weights.
+_LEAST_PIPELINED_TOKENS = 64
 
 
 @dataclass(frozen=True)
@@ -19,6 +26,7 @@ class Limits:
     sequences: int
     step_tokens: int
     prefix_caching: bool = True
+    stages: int = 1
 
 
 class Chunk(NamedTuple):
@@ -90,9 +98,9 @@ class Planner:
                 self._preempt()
 
         plan = Plan(released_ids=self._released_ids)
-        budget = self._limits.step_tokens
+        ready, budget = self._share()
         # Only the youngest can be mid-prefill, so decoding never waits for the budget.
-        for sequence in self.running.values():
+        for sequence in ready:
             if budget and sequence.unplanned:
                 new_blocks = self.pool.take([], 1) if _needs_block(sequence) else []
                 sequence.blocks += new_blocks
@@ -125,6 +133,33 @@ class Planner:
                 if finish:
                     self.end(sequence)
         return outputs
+
+    def _share(self) -> tuple[Iterable[Sequence], int]:
+        """The sequences that the next step may take further, and its budget of tokens.
+
+        In a pipeline the first stage cannot go on before the last has sampled. So the work is cut
+        into as many like steps as there are stages, to keep each of them busy.
+        """
+        running, stages = self.running.values(), self._limits.stages
+        if stages == 1:
+            return running, self._limits.step_tokens
+        ready = [one for one in running if one.planned < len(one.tokens)]
+        decoding = [one for one in ready if one.unplanned == 1][: math.ceil(len(running) / stages)]
+        prefilling = [one for one in ready if one.unplanned > 1]
+        pending = sum(one.unplanned for one in prefilling)
+        enough = stages * self._limits.step_tokens
+        if len(running) < self._limits.sequences:
+            for sequence in self.waiting:
+                if (pending := pending + len(sequence.tokens)) >= enough:
+                    break
+        tokens = len(decoding) + max(_LEAST_PIPELINED_TOKENS, math.ceil(pending / stages))
+        return decoding + prefilling, min(tokens, self._limits.step_tokens)
+
+    def _has_room_for_pictures(self, sequence: Sequence, plan: Plan) -> bool:
+        sent = sum(picture.size for one in plan.admitted for picture in one.pictures)
+        together = (*self.running.values(), sequence)
+        held = {picture.digest for one in together for picture in one.pictures if picture.is_held}
+        return sent < _STEP_PICTURE_BYTES and len(held) <= MAX_PICTURES
 
     def _has_room_to_grow(self) -> bool:
         available = self.pool.available
@@ -161,6 +196,8 @@ class Planner:
             fresh = blocks_for(len(sequence.tokens)) - len(cached)
             # A spare block for each running sequence, or this one would soon be preempted.
             if not self.pool.can_take(cached, fresh + len(self.running)):
+                return
+            if sequence.pictures and not self._has_room_for_pictures(sequence, plan):
                 return
             self.waiting.start(sequence)
             held[sequence.client] += 1

@@ -3,11 +3,20 @@
 import hashlib
 from array import array
 from collections.abc import Iterable
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from shardmesh_models.sharding import BLOCK_TOKENS
 
 Finish = Literal["stop", "length"]
+
+
+class Shown(NamedTuple):
+    """A picture."""
+
+    digest: bytes
+    size: int  # in bytes
+    first_affected: int  # the position from which keys and values depend on it
+    is_held: bool  # ranks keep its features for as long as the sequence runs
 
 
 class Sequence:
@@ -24,9 +33,11 @@ class Sequence:
         salt: str = "",
         scores_prompt: bool = False,
         client: int = 0,
+        pictures: Iterable[Shown] = (),
     ) -> None:
         self.id = id
         self.client = client
+        self.pictures = tuple(pictures)
         self.alone_until = 0  # a length
         self.turn = priority, id  # the lowest starts first, and is preempted last
         self.tokens = array("I", prompt)
@@ -70,9 +81,11 @@ class Sequence:
         return "length" if len(self.tokens) == self.max_length else None
 
     def block_hash(self, index: int) -> bytes:
-        """Stands for all tokens up to the end of a full block."""
+        """Stands for all tokens and pictures up to the end of a full block."""
         for missing in range(len(self._hashes), index + 1):
             tokens = self.tokens[missing * BLOCK_TOKENS : (missing + 1) * BLOCK_TOKENS]
             parent = self._hashes[-1] if self._hashes else self._salt
-            self._hashes.append(hashlib.blake2b(parent + tokens.tobytes(), digest_size=16).digest())
+            shown = [p.digest for p in self.pictures if p.first_affected // BLOCK_TOKENS == missing]
+            content = b"".join([parent, tokens.tobytes(), *shown])
+            self._hashes.append(hashlib.blake2b(content, digest_size=16).digest())
         return self._hashes[index]

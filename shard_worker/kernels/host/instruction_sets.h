@@ -22,7 +22,7 @@ inline std::vector<const KernelSet*> usable_kernel_sets() {
   unsigned eax, ebx, ecx, edx;
   const bool f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
   if (f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-    if (__builtin_cpu_supports("avx512f")) sets.push_back(&isa::avx512);
+    if (__builtin_cpu_supports("avx512bw")) sets.push_back(&isa::avx512);
     sets.push_back(&isa::avx2);
   }
 #elif defined(__aarch64__)

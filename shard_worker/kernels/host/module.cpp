@@ -8,6 +8,7 @@
 
 #include "exchange.h"
 #include "instruction_sets.h"
+#include "matrix_shape.h"
 #include "step_layout.h"
 #include "thread_pool.h"
 #include "weight_arena.h"
@@ -22,7 +23,10 @@ template <typename T, int Dimensions>
 using Array = nb::ndarray<T, nb::ndim<Dimensions>, nb::c_contig, nb::device::cpu>;
 using Rows = Array<float, 2>;
 using Vector = Array<const float, 1>;
-using WeightBytes = Array<const uint8_t, 2>;
+using Halves = Array<const uint16_t, 2>;
+// The weights' bytes, the bias, and with 4 bits the scales and the zeros.
+using Unpacked = std::tuple<Array<const uint8_t, 2>, std::optional<Vector>, std::optional<Halves>,
+                            std::optional<Halves>>;
 
 void require(bool holds, const char* message) {
   if (!holds) throw std::invalid_argument(message);
@@ -50,27 +54,39 @@ class Kernels {
   Kernels(const std::string& instruction_set, int threads)
       : set_(kernel_set_named(instruction_set)), pool_(std::max(1, threads)) {}
 
-  PackedMatrix pack(WeightType type, const WeightBytes& first,
-                    const std::optional<Vector>& first_bias,
-                    const std::optional<WeightBytes>& second,
-                    const std::optional<Vector>& second_bias) {
+  PackedMatrix pack(WeightType type, bool to_eight_bits, Activation activation,
+                    const std::vector<Unpacked>& parts) {
+    require(parts.size() == 1 || parts.size() == 2, "a matrix is plain or gated");
+    const auto& [first, _, first_scales, first_zeros] = parts[0];
+    const bool is_four_bit = type == WeightType::four_bit;
     const int64_t outputs = first.shape(0), row_bytes = first.shape(1);
-    if (second) require_shape(*second, outputs, row_bytes, "gate and value differ in shape");
-    for (const auto* bias : {&first_bias, &second_bias})
-      require(!*bias || (*bias)->size() == first.shape(0), "a bias needs one value per output");
-    const int64_t pair_outputs = set_.lanes * (second ? 2 : 4);  // products take panels in pairs
-    const int64_t panels = 2 * ((outputs + pair_outputs - 1) / pair_outputs);
-    const int64_t columns = panels * 2 * set_.lanes;
-    auto memory = arena_.take(columns * (row_bytes + sizeof(float)));
-    const Matrix matrix = {.panels = memory.get(),
-                           .bias = reinterpret_cast<float*>(memory.get() + columns * row_bytes),
-                           .panel_count = panels,
-                           .outputs = outputs,
-                           .inputs = row_bytes / (type == WeightType::float32 ? 4 : 2),
-                           .type = type,
-                           .gated = second.has_value()};
+    const int64_t inputs = 2 * row_bytes / (is_four_bit ? 1 : type == WeightType::float32 ? 8 : 4);
+    const int64_t groups = first_scales ? first_scales->shape(1) : 0;
+    require(!is_four_bit || (groups && inputs && inputs % (4 * groups) == 0),
+            "4-bit weights need whole groups of a multiple of four inputs");
     const auto data = [](const auto& array) { return array ? array->data() : nullptr; };
-    set_.pack(pool_, matrix, first.data(), data(second), data(first_bias), data(second_bias));
+    std::vector<Source> sources;
+    for (const auto& [weights, bias, scales, zeros] : parts) {
+      require_shape(weights, outputs, row_bytes, "gate and value differ in shape");
+      require(!bias || bias->size() == first.shape(0), "a bias needs one value per output");
+      for (const auto* array : {&scales, &zeros}) {
+        require(array->has_value() == is_four_bit, "scales and zeros go with 4-bit weights");
+        if (is_four_bit) require_shape(**array, outputs, groups, "the groups do not match");
+      }
+      sources.push_back({weights.data(), type, data(bias), data(scales), data(zeros)});
+    }
+    Matrix matrix = {.outputs = outputs,
+                     .inputs = inputs,
+                     .type = to_eight_bits && !is_four_bit ? WeightType::eight_bit : type,
+                     .gated = parts.size() == 2,
+                     .activation = activation,
+                     .group = groups ? inputs / groups : 0};
+    size_panels(matrix, set_.lanes);
+    const int64_t weight_bytes = matrix.panel_count * matrix.panel_bytes;
+    auto memory = arena_.take(weight_bytes + matrix.panel_count * 2 * set_.lanes * sizeof(float));
+    matrix.panels = memory.get();
+    matrix.bias = reinterpret_cast<float*>(memory.get() + weight_bytes);
+    set_.pack(pool_, matrix, sources.data());
     return {matrix, &set_, std::move(memory)};
   }
 
@@ -83,28 +99,37 @@ class Kernels {
 
   void lookup(const PackedMatrix& packed, const Array<const int64_t, 1>& ids, const Rows& out) {
     const Matrix& matrix = own(packed);
-    require(!matrix.gated, "a gated matrix has no rows to look up");
+    require(!matrix.gated && matrix.type <= WeightType::float32, "it has no rows to look up");
     require_shape(out, ids.size(), matrix.inputs, "out does not match ids and the matrix");
     set_.lookup(matrix, ids.data(), ids.size(), out.data());
   }
 
-  void add_norm(const Rows& x, const Rows& residual, const Vector& weight, float epsilon,
-                const Rows& out) {
+  void add_norm(const Rows& x, const Rows& residual, const Vector& weight,
+                const std::optional<Vector>& bias, float epsilon, bool centered, const Rows& out) {
     for (const Rows* rows : {&x, &residual, &out})
       require_shape(*rows, x.shape(0), weight.size(), "x, residual, weight and out do not match");
-    set_.add_norm(pool_, x.data(), residual.data(), weight.data(), epsilon, x.shape(0),
-                  weight.size(), out.data());
+    require(!bias || bias->size() == weight.size(), "weight and bias do not match");
+    const Norm norm = {weight.data(), bias ? bias->data() : nullptr, int64_t(weight.size()),
+                       epsilon, centered};
+    set_.add_norm(pool_, norm, x.data(), residual.data(), x.shape(0), out.data());
+  }
+
+  void norm_heads(const Rows& x, const Array<const float, 2>& weight, float epsilon,
+                  bool centered) {
+    require(weight.size() <= x.shape(1), "x has fewer heads than the weight");
+    const Norm norm = {weight.data(), nullptr, int64_t(weight.shape(1)), epsilon, centered};
+    set_.norm_heads(pool_, norm, weight.shape(0), x.data(), x.shape(0), x.shape(1));
   }
 
   void attend(const Heads& heads, const StepLayout& step, const Rows& qkv,
               const Array<uint16_t, 2>& cache, const Rows& out) {
-    require(step.head_size == heads.size, "the rope frequencies do not match the heads");
+    require(2 * step.batch.pairs <= heads.size, "the rope frequencies do not match the heads");
     require_shape(qkv, step.rows, (heads.queries + 2 * heads.kvs) * heads.size,
                   "qkv does not match the step");
     require_shape(out, step.rows, heads.queries * heads.size, "out does not match the step");
     require_shape(cache, std::max<size_t>(cache.shape(0), step.blocks_needed),
                   heads.kvs * 2 * kBlockTokens * heads.size, "the cache does not match the step");
-    set_.attend(pool_, heads, step.batch(), qkv.data(), cache.data(), out.data());
+    set_.attend(pool_, heads, step.batch, qkv.data(), cache.data(), out.data());
   }
 
   using Draw = std::tuple<float, int64_t, float, float, uint64_t>;
@@ -140,10 +165,17 @@ void bind_kernels(nb::module_& module) {
   nb::enum_<WeightType>(module, "WeightType")
       .value("bfloat16", WeightType::bfloat16)
       .value("float16", WeightType::float16)
-      .value("float32", WeightType::float32);
+      .value("float32", WeightType::float32)
+      .value("four_bit", WeightType::four_bit);
+  nb::enum_<Activation>(module, "Activation")
+      .value("none", Activation::none)
+      .value("silu", Activation::silu)
+      .value("gelu_tanh", Activation::gelu_tanh)
+      .value("relu", Activation::relu);
   nb::class_<PackedMatrix>(module, "PackedMatrix");
   nb::class_<StepLayout>(module, "StepLayout")
-      .def(nb::init<std::vector<StepLayout::Chunk>, const std::vector<float>&>());
+      .def(nb::init<std::vector<StepLayout::Chunk>, const std::vector<float>&, float, float,
+                    int64_t, float>());
   nb::class_<Heads>(module, "Heads")
       .def("__init__", [](Heads* self, int64_t queries, int64_t size, int64_t group_size,
                           int64_t group_offset) {
@@ -155,12 +187,13 @@ void bind_kernels(nb::module_& module) {
   // Without noconvert, an array of another type would be copied, and writes to it lost.
   nb::class_<Kernels>(module, "Kernels")
       .def(nb::init<const std::string&, int>())
-      .def("pack", &Kernels::pack, "type"_a, "first"_a, "first_bias"_a.none(), "second"_a.none(),
-           "second_bias"_a.none(), without_gil)
+      .def("pack", &Kernels::pack, without_gil)
       .def("product", &Kernels::product, "matrix"_a, "x"_a, "out"_a.noconvert(), without_gil)
       .def("lookup", &Kernels::lookup, "matrix"_a, "ids"_a, "out"_a.noconvert(), without_gil)
-      .def("add_norm", &Kernels::add_norm, "x"_a, "residual"_a.noconvert(), "weight"_a, "epsilon"_a,
-           "out"_a.noconvert(), without_gil)
+      .def("add_norm", &Kernels::add_norm, "x"_a, "residual"_a.noconvert(), "weight"_a,
+           "bias"_a.none(), "epsilon"_a, "centered"_a, "out"_a.noconvert(), without_gil)
+      .def("norm_heads", &Kernels::norm_heads, "x"_a.noconvert(), "weight"_a, "epsilon"_a,
+           "centered"_a, without_gil)
       .def("attend", &Kernels::attend, "heads"_a, "step"_a, "qkv"_a, "cache"_a.noconvert(),
            "out"_a.noconvert(), without_gil)
       .def("sample", &Kernels::sample, without_gil);

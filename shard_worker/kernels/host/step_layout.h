@@ -1,4 +1,4 @@
-// What attention needs to know about a step, checked and worked out once for all layers.
+// What attention needs to know about a step, checked and worked out once for all like layers.
 #pragma once
 
 #include <algorithm>
@@ -16,8 +16,10 @@ class StepLayout {
   // First position, token count and block table.
   using Chunk = std::tuple<int64_t, int64_t, std::vector<int32_t>>;
 
-  StepLayout(std::vector<Chunk> chunks, const std::vector<float>& frequencies)
-      : head_size(2 * frequencies.size()), chunks_(std::move(chunks)) {
+  StepLayout(std::vector<Chunk> chunks, const std::vector<float>& frequencies, float amplitude,
+             float scale, int64_t window, float cap)
+      : chunks_(std::move(chunks)) {
+    if (window < 0) throw std::invalid_argument("the window is negative");
     for (const auto& [start, count, blocks] : chunks_) {
       if (start < 0 || count < 1 || start + count > std::ssize(blocks) * kBlockTokens)
         throw std::invalid_argument("a chunk reaches past its blocks");
@@ -28,17 +30,19 @@ class StepLayout {
         runs_.push_back(
             {rows + done, start + done, std::min(kRunTokens, count - done), blocks.data()});
       for (int64_t position = start; position < start + count; ++position) {
-        for (float frequency : frequencies) rotations_.push_back(std::cos(position * frequency));
-        for (float frequency : frequencies) rotations_.push_back(std::sin(position * frequency));
+        for (float frequency : frequencies)
+          rotations_.push_back(amplitude * std::cos(position * frequency));
+        for (float frequency : frequencies)
+          rotations_.push_back(amplitude * std::sin(position * frequency));
       }
       rows += count;
     }
+    batch = {runs_.data(), std::ssize(runs_), rotations_.data(), std::ssize(frequencies), scale,
+             window,       cap};
   }
   StepLayout(const StepLayout&) = delete;  // runs point into the chunks
 
-  AttentionBatch batch() const { return {runs_.data(), std::ssize(runs_), rotations_.data()}; }
-
-  const int64_t head_size;
+  AttentionBatch batch;
   int64_t rows = 0, blocks_needed = 0;
 
  private:

@@ -32,7 +32,7 @@ struct HeadCache {
 // One token's query for one head.
 struct Query {
   const float* vector;
-  int64_t context;  // the tokens that it may see
+  int64_t first, context;  // it sees the tokens from the one up to the other
   float* out;
 };
 
@@ -55,14 +55,14 @@ void write_halves(const float* from, int64_t count, uint16_t* to, int64_t stride
 
 int64_t qkv_width(const Heads& heads) { return (heads.queries + 2 * heads.kvs) * heads.size; }
 
-void rotate_and_cache(const Heads& heads, const TokenRun& run, const float* rotations, float* qkv,
-                      uint16_t* cache) {
+void rotate_and_cache(const Heads& heads, const AttentionBatch& batch, const TokenRun& run,
+                      float* qkv, uint16_t* cache) {
   for (int64_t token = 0; token < run.count; ++token) {
     const int64_t row = run.first_row + token, position = run.first_position + token;
     const int64_t block = position / kBlockTokens, slot = position % kBlockTokens;
     float* queries = qkv + row * qkv_width(heads);
     for (int64_t head = 0; head < heads.queries + heads.kvs; ++head)
-      rotate(queries + head * heads.size, rotations + row * heads.size, heads.size / 2);
+      rotate(queries + head * heads.size, batch.rotations + row * 2 * batch.pairs, batch.pairs);
     for (int64_t head = 0; head < heads.kvs; ++head) {
       const HeadCache kv(heads, cache, run, head);
       const float* key = queries + (heads.queries + head) * heads.size;
@@ -109,9 +109,13 @@ __attribute__((noinline)) void score(const HeadCache& kv, const float* queries, 
   }
 }
 
-// Turns scores into unscaled weights, zero past the context, and returns their sum.
-float exponentiate(float* scores, int64_t context, int64_t padded) {
-  for (int64_t i = context; i < padded; ++i) scores[i] = -kInfinity;
+// Turns scores into unscaled weights, zero for unseen tokens, and returns their sum.
+float exponentiate(float* scores, const Query& query, int64_t padded, float cap) {
+  if (cap)
+    for (int64_t i = 0; i < padded; i += kLanes)
+      store(scores + i, cap * (2.f * sigmoid(load(scores + i) * (2.f / cap)) - 1.f));
+  for (int64_t i = 0; i < query.first; ++i) scores[i] = -kInfinity;
+  for (int64_t i = query.context; i < padded; ++i) scores[i] = -kInfinity;
   const float largest = largest_of(scores, padded);
   Vec total = {};
   for (int64_t i = 0; i < padded; i += kLanes) {
@@ -156,14 +160,20 @@ __attribute__((noinline)) void mix_values(const HeadCache& kv, const Query* quer
 
 // `queries` are in position order, so the last one sees the most.
 template <int Rows>
-void attend_tile(const HeadCache& kv, const Query* queries) {
+void attend_tile(const AttentionBatch& batch, HeadCache kv, Query* queries) {
+  const int64_t unseen_blocks = queries[0].first / kBlockTokens;
+  kv.blocks += unseen_blocks;
+  for (int row = 0; row < Rows; ++row) {
+    queries[row].first -= unseen_blocks * kBlockTokens;
+    queries[row].context -= unseen_blocks * kBlockTokens;
+  }
   const int64_t blocks = divide_up(queries[Rows - 1].context, kBlockTokens);
   const int64_t padded = blocks * kBlockTokens;
   float* scores = thread_scratch(Rows * (padded + kv.size));
   float* scaled = scores + Rows * padded;
-  const float scale = 1.f / __builtin_sqrtf(kv.size);
   for (int row = 0; row < Rows; ++row)
-    for (int64_t d = 0; d < kv.size; ++d) scaled[d * Rows + row] = queries[row].vector[d] * scale;
+    for (int64_t d = 0; d < kv.size; ++d)
+      scaled[d * Rows + row] = queries[row].vector[d] * batch.scale;
 
   constexpr int kVectors = smaller(4, kAccumulators / Rows / 2 * 2);
   constexpr int kBlocks = larger(1, kVectors / kBlockVectors);
@@ -173,7 +183,7 @@ void attend_tile(const HeadCache& kv, const Query* queries) {
     });
   float totals[Rows];
   for (int row = 0; row < Rows; ++row)
-    totals[row] = exponentiate(scores + row * padded, queries[row].context, padded);
+    totals[row] = exponentiate(scores + row * padded, queries[row], padded, batch.cap);
   for (int64_t d = 0; d < kv.size; d += kVectors * kLanes)
     with_constant<kVectors>(divide_up(kv.size - d, kLanes), [&]<int Vectors>(Constant<Vectors>) {
       mix_values<Rows, Vectors>(kv, queries, scores, padded, totals, d);
@@ -181,8 +191,8 @@ void attend_tile(const HeadCache& kv, const Query* queries) {
 }
 
 // All queries of a run that share one KV head read it together.
-void attend_run(const Heads& heads, const TokenRun& run, int64_t kv_head, const float* qkv,
-                uint16_t* cache, float* out) {
+void attend_run(const Heads& heads, const AttentionBatch& batch, const TokenRun& run,
+                int64_t kv_head, const float* qkv, uint16_t* cache, float* out) {
   const HeadCache kv(heads, cache, run, kv_head);
   const int64_t group_start = kv_head * heads.group_size - heads.group_offset;
   const int64_t first_head = larger(0, group_start);
@@ -193,23 +203,25 @@ void attend_run(const Heads& heads, const TokenRun& run, int64_t kv_head, const 
     for (int64_t i = 0; i < tiling.height(tile); ++i) {
       const int64_t index = tiling.first_row(tile) + i;
       const int64_t token = index / group, head = first_head + index % group;
-      const int64_t row = run.first_row + token;
-      queries[i] = {qkv + row * qkv_width(heads) + head * heads.size, run.first_position + token + 1,
+      const int64_t row = run.first_row + token, context = run.first_position + token + 1;
+      queries[i] = {qkv + row * qkv_width(heads) + head * heads.size,
+                    batch.window ? larger(0, context - batch.window) : 0, context,
                     out + (row * heads.queries + head) * heads.size};
     }
-    with_constant<kQueryTile>(tiling.height(tile),
-                              [&]<int Rows>(Constant<Rows>) { attend_tile<Rows>(kv, queries); });
+    with_constant<kQueryTile>(tiling.height(tile), [&]<int Rows>(Constant<Rows>) {
+      attend_tile<Rows>(batch, kv, queries);
+    });
   }
 }
 
 void attend(ThreadPool& pool, const Heads& heads, const AttentionBatch& batch, float* qkv,
             uint16_t* cache, float* out) {
   parallel(pool, batch.run_count, [&](int64_t run) {
-    rotate_and_cache(heads, batch.runs[run], batch.rotations, qkv, cache);
+    rotate_and_cache(heads, batch, batch.runs[run], qkv, cache);
   });
   parallel(pool, heads.kvs * batch.run_count, [&](int64_t task) {
-    attend_run(heads, batch.runs[task % batch.run_count], task / batch.run_count, qkv, cache,
-               out);
+    attend_run(heads, batch, batch.runs[task % batch.run_count], task / batch.run_count, qkv,
+               cache, out);
   });
 }
 

@@ -10,6 +10,7 @@
 namespace shardmesh::isa {
 
 extern const KernelSet SHARDMESH_ISA = {
-    SHARDMESH_NAME(SHARDMESH_ISA), kLanes, pack, product, lookup, add_norm, attend, sample};
+    SHARDMESH_NAME(SHARDMESH_ISA), kLanes, pack, product, lookup, add_norm, norm_heads, attend,
+    sample};
 
 }  // namespace shardmesh::isa

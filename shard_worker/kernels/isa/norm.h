@@ -1,4 +1,4 @@
-// The residual add and the RMS norm after it, in one pass over each row.
+// The residual add and the norm after it, and the norm of each head of queries and keys.
 #pragma once
 
 #include "simd.h"
@@ -9,25 +9,49 @@ namespace {
 // Fewer rows than this are not worth handing to another thread.
 constexpr int64_t kNormRowsPerTask = 16;
 
-void add_norm_row(const float* x, float* residual, const float* weight, float epsilon,
-                  int64_t width, float* out) {
+void normalize(const float* x, const Norm& norm, const float* weight, float* out) {
+  const int64_t width = norm.width;
+  float mean = 0;
+  if (norm.centered) {
+    Vec total = {};
+    for (int64_t i = 0; i < width; i += kLanes) total += load_up_to(x + i, width - i);
+    mean = sum_of(total) / width;
+  }
   Vec squares = {};
   for (int64_t i = 0; i < width; i += kLanes) {
-    const Vec sum = load_up_to(x + i, width - i) + load_up_to(residual + i, width - i);
-    store_up_to(residual + i, width - i, sum);
-    squares = multiply_add(sum, sum, squares);
+    const Vec distance = load_up_to(x + i, width - i, mean) - mean;
+    squares = multiply_add(distance, distance, squares);
   }
-  const float scale = 1.f / __builtin_sqrtf(sum_of(squares) / width + epsilon);
-  for (int64_t i = 0; i < width; ++i) out[i] = residual[i] * scale * weight[i];
+  const float scale = 1.f / __builtin_sqrtf(sum_of(squares) / width + norm.epsilon);
+  for (int64_t i = 0; i < width; ++i) out[i] = (x[i] - mean) * scale * weight[i];
+  if (norm.bias)
+    for (int64_t i = 0; i < width; ++i) out[i] += norm.bias[i];
 }
 
-void add_norm(ThreadPool& pool, const float* x, float* residual, const float* weight, float epsilon,
-              int64_t rows, int64_t width, float* out) {
+template <typename Body>
+void for_each_row(ThreadPool& pool, int64_t rows, const Body& body) {
   parallel(pool, divide_up(rows, kNormRowsPerTask), [&](int64_t task) {
     const int64_t first = task * kNormRowsPerTask;
-    for (int64_t row = first; row < smaller(rows, first + kNormRowsPerTask); ++row)
-      add_norm_row(x + row * width, residual + row * width, weight, epsilon, width,
-                   out + row * width);
+    for (int64_t row = first; row < smaller(rows, first + kNormRowsPerTask); ++row) body(row);
+  });
+}
+
+void add_norm(ThreadPool& pool, const Norm& norm, const float* x, float* residual, int64_t rows,
+              float* out) {
+  for_each_row(pool, rows, [&](int64_t row) {
+    const int64_t first = row * norm.width;
+    for (int64_t i = first; i < first + norm.width; ++i) residual[i] += x[i];
+    normalize(residual + first, norm, norm.weight, out + first);
+  });
+}
+
+void norm_heads(ThreadPool& pool, const Norm& norm, int64_t heads, float* x, int64_t rows,
+                int64_t stride) {
+  for_each_row(pool, rows, [&](int64_t row) {
+    for (int64_t head = 0; head < heads; ++head) {
+      float* values = x + row * stride + head * norm.width;
+      normalize(values, norm, norm.weight + head * norm.width, values);
+    }
   });
 }
 

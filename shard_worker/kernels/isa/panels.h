@@ -1,7 +1,8 @@
 // How each weight type lies in a panel: packing, and reading back as float32.
 #pragma once
 
-#include "simd.h"
+#include "eight_bit.h"
+#include "four_bit.h"
 
 namespace shardmesh {
 namespace {
@@ -41,33 +42,48 @@ void with_panel_type(WeightType type, const Body& body) {
       return body(Float16Panel{});
     case WeightType::float32:
       return body(Float32Panel{});
+    default:  // quantized weights have loops of their own
+      return;
   }
 }
 
 template <typename Panel>
 typename Panel::Weight* panel_at(const Matrix& matrix, int64_t panel) {
-  return static_cast<typename Panel::Weight*>(matrix.panels) + panel * matrix.inputs * kPanelWidth;
+  return reinterpret_cast<typename Panel::Weight*>(panel_start(matrix, panel));
+}
+
+void pack_column(const Matrix& matrix, int64_t panel, int half, int lane, const Source& source,
+                 int64_t output) {
+  if (matrix.type == WeightType::four_bit)
+    return pack_four_bit_column(matrix, panel, half, lane, source, output);
+  with_panel_type(source.type, [&]<typename Panel>(Panel) {
+    using Weight = typename Panel::Weight;
+    const Weight* from = static_cast<const Weight*>(source.weights) + output * matrix.inputs;
+    if (matrix.type == WeightType::eight_bit) {
+      float* widened = thread_scratch(matrix.inputs + kLanes);
+      for (int64_t k = 0; k < matrix.inputs; k += kLanes) {
+        Weight some[kPanelWidth] = {};
+        for (int i = 0; i < smaller(kLanes, matrix.inputs - k); ++i) some[Panel::slot(0, i)] = from[k + i];
+        store(widened + k, Panel::read(some, 0));
+      }
+      return pack_eight_bit_column(matrix, panel, half, lane, widened);
+    }
+    Weight* to = panel_at<Panel>(matrix, panel) + Panel::slot(half, lane);
+    for (int64_t k = 0; k < matrix.inputs; ++k) to[k * kPanelWidth] = from[k];
+  });
 }
 
 // The matrix arrives zeroed, which pads its last panels.
-void pack(ThreadPool& pool, const Matrix& matrix, const void* first, const void* second,
-          const float* first_bias, const float* second_bias) {
-  with_panel_type(matrix.type, [&]<typename Panel>(Panel) {
-    using Weight = typename Panel::Weight;
-    parallel(pool, matrix.panel_count, [&](int64_t panel) {
-      for (int64_t column = panel * kPanelWidth; column < (panel + 1) * kPanelWidth; ++column) {
-        const int half = column / kLanes % 2, lane = column % kLanes;
-        const int64_t output = matrix.gated ? panel * kLanes + lane : column;
-        if (output >= matrix.outputs) continue;
-        const bool is_second = matrix.gated && half;
-        const Weight* from =
-            static_cast<const Weight*>(is_second ? second : first) + output * matrix.inputs;
-        Weight* to = panel_at<Panel>(matrix, panel) + Panel::slot(half, lane);
-        for (int64_t k = 0; k < matrix.inputs; ++k) to[k * kPanelWidth] = from[k];
-        if (const float* bias = is_second ? second_bias : first_bias)
-          matrix.bias[column] = bias[output];
-      }
-    });
+void pack(ThreadPool& pool, const Matrix& matrix, const Source* sources) {
+  parallel(pool, matrix.panel_count, [&](int64_t panel) {
+    for (int64_t column = panel * kPanelWidth; column < (panel + 1) * kPanelWidth; ++column) {
+      const int half = column / kLanes % 2, lane = column % kLanes;
+      const int64_t output = matrix.gated ? panel * kLanes + lane : column;
+      if (output >= matrix.outputs) continue;
+      const Source& source = sources[matrix.gated && half];
+      pack_column(matrix, panel, half, lane, source, output);
+      if (source.bias) matrix.bias[column] = source.bias[output];
+    }
   });
 }
 

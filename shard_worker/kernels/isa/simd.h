@@ -22,6 +22,8 @@ constexpr int kLanes = SHARDMESH_LANES;
 // Vector registers that a tile may fill with sums; the rest hold its operands.
 constexpr int kAccumulators = SHARDMESH_REGISTERS * 3 / 4;
 constexpr float kInfinity = __builtin_inff();
+constexpr float kRounder = 0x1.8p23f;  // adding it leaves an integer in the low bits
+constexpr int64_t kCacheLine = 64;
 
 typedef float Vec __attribute__((vector_size(kLanes * 4)));
 typedef uint32_t Bits __attribute__((vector_size(kLanes * 4)));
@@ -94,30 +96,77 @@ SHARDMESH_INLINE Halves narrow(Vec v) {
 }
 #endif
 
+// Whether the processor has the dot product that takes each weight plus 128.
+inline bool has_offset_dots() {
+#if defined(SHARDMESH_AVX512)
+  return __builtin_cpu_supports("avx512vnni");
+#else
+  return false;
+#endif
+}
+
+// Adds to each lane the products of its four bytes. No byte is -128.
+template <bool Offset>
+SHARDMESH_INLINE Ints add_dots(Ints sums, Ints weights, Ints inputs) {
+#if defined(SHARDMESH_AVX512)
+  if constexpr (Offset) {
+    asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(inputs));
+    return sums;
+  }
+  const __m512i w = (__m512i)weights, x = (__m512i)inputs;
+  const __m512i flipped = _mm512_mask_sub_epi8(x, _mm512_movepi8_mask(w), __m512i{}, x);
+  const __m512i pairs = _mm512_maddubs_epi16(_mm512_abs_epi8(w), flipped);
+  return sums + (Ints)_mm512_madd_epi16(pairs, _mm512_set1_epi16(1));
+#elif defined(SHARDMESH_AVX2)
+  const __m256i w = (__m256i)weights;
+  const __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8((__m256i)inputs, w));
+  return sums + (Ints)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
+#elif defined(SHARDMESH_NEON)
+  const int8x16_t w = (int8x16_t)weights, x = (int8x16_t)inputs;
+  return vpadalq_s16(sums, vpaddq_s16(vmull_s8(vget_low_s8(w), vget_low_s8(x)), vmull_high_s8(w, x)));
+#else
+  for (int shift = 0; shift < 32; shift += 8)
+    sums += ((Ints)((Bits)weights << shift) >> 24) * ((Ints)((Bits)inputs << shift) >> 24);
+  return sums;
+#endif
+}
+
 SHARDMESH_INLINE Vec maximum(Vec a, Vec b) { return a > b ? a : b; }
 SHARDMESH_INLINE Vec clamp(Vec v, float low, float high) {
   v = v < low ? splat(low) : v;
   return v > high ? splat(high) : v;
 }
 
+// Combines all lanes, half with half.
+template <typename Combine>
+SHARDMESH_INLINE float fold(Vec v, const Combine& combine) {
+  SHARDMESH_UNROLL
+  for (int distance = kLanes / 2; distance; distance /= 2) {
+    Vec others;
+    SHARDMESH_UNROLL
+    for (int lane = 0; lane < kLanes; ++lane) others[lane] = v[lane ^ distance];
+    v = combine(v, others);
+  }
+  return v[0];
+}
+
 SHARDMESH_INLINE float sum_of(Vec v) {
-  float sum = 0;
-  for (int lane = 0; lane < kLanes; ++lane) sum += v[lane];
-  return sum;
+  return fold(v, [](Vec a, Vec b) { return a + b; });
+}
+
+SHARDMESH_INLINE float largest_lane(Vec v) {
+  return fold(v, [](Vec a, Vec b) { return maximum(a, b); });
 }
 
 inline float largest_of(const float* values, int64_t count) {
   Vec best = splat(-kInfinity);
   for (int64_t i = 0; i < count; i += kLanes)
     best = maximum(load_up_to(values + i, count - i, -kInfinity), best);
-  float largest = best[0];
-  for (int lane = 1; lane < kLanes; ++lane) largest = best[lane] > largest ? best[lane] : largest;
-  return largest;
+  return largest_lane(best);
 }
 
 // e^x, and exactly 0 below -80, which keeps slow subnormals out of what follows.
 SHARDMESH_INLINE Vec exponential(Vec x) {
-  constexpr float kRounder = 0x1.8p23f;  // adding it leaves an integer in the low bits
   const Vec bounded = clamp(x, -80.f, 80.f);
   const Vec shifted = multiply_add(bounded, splat(1.44269504f), splat(kRounder));
   const Vec power = shifted - kRounder;
@@ -131,6 +180,11 @@ SHARDMESH_INLINE Vec exponential(Vec x) {
   return x < -80.f ? Vec{} : result;
 }
 
+SHARDMESH_INLINE Vec sigmoid(Vec x) { return 1.f / (1.f + exponential(-x)); }
+
+// How far ahead of itself a loop fetches when it is bound by memory.
+constexpr int64_t kStreamingAhead = 2048;
+
 // For memory that is read once, AMD's cores are fastest with a fetch that skips the outer caches.
 inline bool prefers_fetching_past_caches() {
 #if defined(__x86_64__)
@@ -142,6 +196,10 @@ inline bool prefers_fetching_past_caches() {
 
 SHARDMESH_INLINE void fetch(const void* address, bool past_caches = false) {
   past_caches ? __builtin_prefetch(address, 0, 0) : __builtin_prefetch(address, 0, 2);
+}
+
+inline char* panel_start(const Matrix& matrix, int64_t panel) {
+  return static_cast<char*>(matrix.panels) + panel * matrix.panel_bytes;
 }
 
 template <typename Body>

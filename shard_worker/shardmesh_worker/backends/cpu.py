@@ -2,16 +2,20 @@
 
 import contextlib
 import mmap
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from shardmesh_models.architecture import Activation, Attention, Experts
 from shardmesh_models.sharding import BLOCK_TOKENS, Heads
 from shardmesh_worker import _kernels
-from shardmesh_worker.backends.interface import Draw, Floats, Ids, Span, Weights
+from shardmesh_worker.backends.interface import Draw, Floats, Ids, Mlp, Norm, Span, positions_of
+from shardmesh_worker.backends.matrices import FourBit, Weights, in_one_order
+from shardmesh_worker.backends.mixture import HostMixture
 
 _WEIGHT_TYPES = {
     torch.bfloat16: _kernels.WeightType.bfloat16,
@@ -27,45 +31,64 @@ class CpuBackend:
         self._kernels = _kernels.Kernels(instruction_set, threads)
 
     def linear(self, weights: Weights) -> "_Linear":
-        return _Linear(self._kernels, weights)
+        return _Linear(self._kernels, [weights], "none")
 
-    def gated_linear(self, gate: Weights, up: Weights) -> "_Linear":
-        return _Linear(self._kernels, gate, up)
+    def gated_linear(self, gate: Weights, up: Weights | None, activation: Activation) -> "_Linear":
+        return _Linear(self._kernels, in_one_order([gate, up]) if up else [gate], activation)
 
-    def add_norm(self, weight: Tensor, epsilon: float) -> Callable[[Floats, Floats], Floats]:
-        scale = _floats(weight)
+    def mixture(
+        self, shape: Experts, router: Weights, experts: Iterable[Mlp], activation: Activation
+    ) -> Callable[[Floats], Floats]:
+        return HostMixture(self, shape, router, experts, activation)
+
+    def add_norm(self, norm: Norm) -> Callable[[Floats, Floats], Floats]:
+        scale, bias = _floats(norm.weight), None if norm.bias is None else _floats(norm.bias)
+        epsilon, centered = norm.epsilon, norm.centered
 
         def add_norm(x: Floats, residual: Floats) -> Floats:
             out = np.empty(x.shape, np.float32)
-            self._kernels.add_norm(x, residual, scale, epsilon, out)
+            self._kernels.add_norm(x, residual, scale, bias, epsilon, centered, out)
             return out
 
         return add_norm
 
-    def paged_attention(
-        self, heads: Heads, frequencies: Sequence[float], layers: int, blocks: int
-    ) -> "_PagedAttention":
-        return _PagedAttention(self._kernels, heads, frequencies, layers, blocks)
+    def head_norm(self, norm: Norm) -> Callable[[Floats], None]:
+        scale = _floats(norm.weight)
+        return lambda x: self._kernels.norm_heads(x, scale, norm.epsilon, norm.centered)
 
-    def zeros_like(self, x: Floats) -> Floats:
-        return np.zeros(x.shape, np.float32)
+    def paged_attention(
+        self, heads: Heads, layers: Sequence[Attention], blocks: int
+    ) -> "_PagedAttention":
+        return _PagedAttention(self._kernels, heads, layers, blocks)
+
+    def residual(self, rows: int, width: int) -> Floats:
+        return np.zeros((rows, width), np.float32)
+
+    def from_tensor(self, rows: Tensor) -> Floats:
+        return rows.float().contiguous().numpy()
 
     def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
         return self._kernels.sample(logits.numpy(), draws)
 
 
 class _Linear:
-    def __init__(
-        self, kernels: _kernels.Kernels, first: Weights, up: Weights | None = None
-    ) -> None:
+    def __init__(self, kernels: _kernels.Kernels, parts: list[Weights], activation: str) -> None:
         self._kernels = kernels
-        self._outputs, self._inputs = first.matrix.shape
-        second = _unpacked(up) if up else (None, None)
-        self._matrix = kernels.pack(_WEIGHT_TYPES[first.matrix.dtype], *_unpacked(first), *second)
+        self._order = None
+        if isinstance(first := parts[0].matrix, FourBit):
+            kind = _kernels.WeightType.four_bit
+            self._order = None if first.order is None else first.order.numpy()
+        else:
+            kind = _WEIGHT_TYPES[first.dtype]
+        self._outputs, self._inputs = first.shape
+        unpacked = list(map(_unpacked, parts))
+        self._matrix = kernels.pack(
+            kind, parts[0].to_int8, _kernels.Activation[activation], unpacked
+        )
 
     def __call__(self, x: Floats, /) -> Floats:
         out = np.empty((len(x), self._outputs), np.float32)
-        self._kernels.product(self._matrix, x, out)
+        self._kernels.product(self._matrix, x if self._order is None else x[:, self._order], out)
         return out
 
     def lookup(self, ids: Ids) -> Floats:
@@ -79,24 +102,32 @@ class _PagedAttention:
         self,
         kernels: _kernels.Kernels,
         heads: Heads,
-        frequencies: Sequence[float],
-        layers: int,
+        layers: Sequence[Attention],
         blocks: int,
     ) -> None:
         self._kernels = kernels
-        self._frequencies = frequencies
+        self._kinds = list(dict.fromkeys(layers))
+        self._kind_of_layer = list(map(self._kinds.index, layers))
         self._width = len(heads.queries) * heads.size
         group_offset = heads.queries.start % heads.group_size
         self._heads = _kernels.Heads(len(heads.queries), heads.size, heads.group_size, group_offset)
         block_values = len(heads.kvs) * 2 * BLOCK_TOKENS * heads.size
-        self._caches = [_untouched_halves(blocks, block_values) for _ in range(layers)]
+        self._caches = [_untouched_halves(blocks, block_values) for _ in layers]
 
     def begin_step(self, spans: Sequence[Span]) -> None:
-        self._step = _kernels.StepLayout(spans, self._frequencies)
+        self._spans = spans
+        self._steps = [
+            _kernels.StepLayout(spans, *one.rope, one.scale, one.window, one.cap)
+            for one in self._kinds
+        ]
+
+    def positions(self, tokens: int) -> Ids:
+        return positions_of(self._spans)
 
     def __call__(self, layer: int, qkv: Floats, /) -> Floats:
         out = np.empty((len(qkv), self._width), np.float32)
-        self._kernels.attend(self._heads, self._step, qkv, self._caches[layer], out)
+        step = self._steps[self._kind_of_layer[layer]]
+        self._kernels.attend(self._heads, step, qkv, self._caches[layer], out)
         return out
 
 
@@ -109,9 +140,12 @@ def _untouched_halves(rows: int, width: int) -> NDArray[np.uint16]:
 
 
 def _floats(tensor: Tensor) -> Floats:
-    return tensor.to(torch.float32, copy=True).numpy()
+    return tensor.to(torch.float32, copy=True, memory_format=torch.contiguous_format).numpy()
 
 
-def _unpacked(weights: Weights) -> tuple[NDArray[np.uint8], Floats | None]:
-    matrix = weights.matrix.contiguous().view(torch.uint8).numpy()
-    return matrix, None if weights.bias is None else _floats(weights.bias)
+def _unpacked(weights: Weights) -> tuple[NDArray[np.uint8], Floats | None, Any, Any]:
+    matrix, bias = weights.matrix, None if weights.bias is None else _floats(weights.bias)
+    if not isinstance(matrix, FourBit):
+        return matrix.contiguous().view(torch.uint8).numpy(), bias, None, None
+    scales, zeros = (x.contiguous().numpy().view(np.uint16) for x in (matrix.scales, matrix.zeros))
+    return matrix.codes.contiguous().numpy(), bias, scales, zeros

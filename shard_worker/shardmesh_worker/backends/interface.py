@@ -4,7 +4,7 @@ Activations are [tokens, width], in the back end's own kind of array: a torch ca
 times a numpy one, which would show between the CPU's short kernels.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, Protocol, TypeVar, runtime_checkable
 
 import numpy as np
@@ -12,7 +12,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from shardmesh_models.architecture import Activation, Attention, Experts
 from shardmesh_models.sharding import Heads
+from shardmesh_worker.backends.matrices import Weights
 
 Floats = NDArray[np.float32]
 Ids = NDArray[np.int64] | Tensor
@@ -20,9 +22,17 @@ Mask = NDArray[np.uint8]  # a bit for each token that may be sampled, the lowest
 Rows = TypeVar("Rows", Tensor, Floats)
 
 
-class Weights(NamedTuple):
-    matrix: Tensor  # [outputs, inputs]
+class Norm(NamedTuple):
+    weight: Tensor
+    epsilon: float
     bias: Tensor | None = None
+    centered: bool = False  # a layer norm; otherwise an RMS norm
+
+
+class Mlp(NamedTuple):
+    gate: Weights
+    up: Weights | None
+    down: Weights
 
 
 class Span(NamedTuple):
@@ -54,6 +64,10 @@ class Bias(NamedTuple):
     values: Tensor
 
 
+def positions_of(spans: Sequence[Span]) -> NDArray[np.int64]:
+    return np.concatenate([np.arange(start, start + length) for start, length, _ in spans])
+
+
 def cache_dtype(activations: torch.dtype) -> torch.dtype:
     """Keys and values take two bytes, and float16 has the more exact ones."""
     return torch.float16 if activations == torch.float32 else activations
@@ -67,9 +81,12 @@ class Linear(Protocol[Rows]):
 
 
 class PagedAttention(Protocol[Rows]):
-    """Owns the KV cache of all layers."""
+    """Owns the KV cache of a rank's layers."""
 
     def begin_step(self, spans: Sequence[Span]) -> None: ...
+
+    def positions(self, tokens: int) -> Ids:
+        """Those of the step's tokens."""
 
     def __call__(self, layer: int, qkv: Rows, /) -> Rows:
         """Rotate q and k, cache k and v, and attend causally. May overwrite `qkv`."""
@@ -80,18 +97,31 @@ class Backend(Protocol[Rows]):
 
     def linear(self, weights: Weights) -> Linear[Rows]: ...
 
-    def gated_linear(self, gate: Weights, up: Weights) -> Callable[[Rows], Rows]:
-        """x -> silu(gate(x)) * up(x)"""
+    def gated_linear(
+        self, gate: Weights, up: Weights | None, activation: Activation
+    ) -> Callable[[Rows], Rows]:
+        """x -> activation(gate(x)) * up(x)"""
 
-    def add_norm(self, weight: Tensor, epsilon: float) -> Callable[[Rows, Rows], Rows]:
-        """(x, residual) -> the RMS norm of the residual, after adding x to it in place"""
+    def mixture(
+        self, shape: Experts, router: Weights, experts: Iterable[Mlp], activation: Activation
+    ) -> Callable[[Rows], Rows]:
+        """x -> the weighted sum over the experts that the router chooses for each row"""
+
+    def add_norm(self, norm: Norm) -> Callable[[Rows, Rows], Rows]:
+        """(x, residual) -> the norm of the residual, after adding x to it in place"""
+
+    def head_norm(self, norm: Norm) -> Callable[[Rows], None]:
+        """Norms the first heads of each row in place. Its weight is [heads, head size]."""
 
     def paged_attention(
-        self, heads: Heads, frequencies: Sequence[float], layers: int, blocks: int
+        self, heads: Heads, layers: Sequence[Attention], blocks: int
     ) -> PagedAttention[Rows]: ...
 
-    def zeros_like(self, x: Rows) -> Rows:
-        """A residual to add `x` to."""
+    def residual(self, rows: int, width: int) -> Rows:
+        """Zeros to add layers' results to."""
+
+    def from_tensor(self, rows: Tensor) -> Rows:
+        """The reverse of `torch.as_tensor`, in the type of activations."""
 
 
 @runtime_checkable

@@ -1,5 +1,8 @@
 """How the ranks of a group combine their results."""
 
+import contextlib
+import copy
+from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any, Protocol
 
@@ -53,7 +56,10 @@ class TorchGroup:
         self._progress = progress
         self._stopwatch = stopwatch
         timeout = timedelta(seconds=COLLECTIVE_SECONDS)
-        self._gloo = _gloo_on(place, store, timeout) if device.type == "cpu" else None
+        self._meeting = place.ip, store, timeout
+        self._gloo = _gloo_on(self, *self._meeting) if device.type == "cpu" else None
+        self._nccl: Any = None  # all ranks
+        self._sending: Any = None
         if device.type != "cpu":
             dist.init_process_group(
                 "nccl",
@@ -68,7 +74,7 @@ class TorchGroup:
         total = torch.as_tensor(x)
         if self.transport == "nccl":
             with self._stopwatch:
-                dist.all_reduce(total)
+                dist.all_reduce(total, group=self._nccl)
             return
         # The order of gloo's own sum depends on the size, so on the batch.
         first, *others = self.all_gather(total)
@@ -78,14 +84,38 @@ class TorchGroup:
 
     def all_gather(self, x: Tensor) -> Tensor:
         gathered = x.new_empty((self.size, *x.shape))
-        self._progress.advance(Activity.WAITING_FOR_PEERS)
-        with self._stopwatch:
+        with self._waiting():
             if self._gloo:
                 self._gloo.allgather([list(gathered)], [x.contiguous()]).wait()
             else:
-                dist.all_gather(list(gathered), x.contiguous())
-        self._progress.advance(Activity.COMPUTING)
+                dist.all_gather(list(gathered), x.contiguous(), self._nccl)
         return gathered
+
+    def send(self, x: Tensor, peer: int) -> None:
+        """Waits only for the one before. `x` must not change meanwhile."""
+        with self._waiting():
+            if self._sending:
+                self._sending.wait()
+            self._sending = self._gloo.send([x], peer, 0) if self._gloo else dist.isend(x, peer)
+
+    def receive(self, x: Tensor, peer: int) -> None:
+        with self._waiting():
+            if self._gloo:
+                self._gloo.recv([x], peer, 0).wait()
+            else:
+                dist.recv(x, peer)
+
+    def part(self, size: int) -> "TorchGroup":
+        """This rank's, when all ranks divide into groups of so many neighbours."""
+        part, (ip, store, timeout) = copy.copy(self), self._meeting
+        part.rank, part.size = self.rank % size, size
+        if self._gloo:
+            own_store = dist.PrefixStore(f"part {self.rank // size}", store)  # type: ignore[attr-defined]
+            part._gloo = _gloo_on(part, ip, own_store, timeout)
+        else:
+            members = [list(range(first, first + size)) for first in range(0, self.size, size)]
+            part._nccl = dist.new_subgroups_by_enumeration(members, timeout)[0]
+        return part
 
     def close(self) -> None:
         """End gloo's threads and connections."""
@@ -94,11 +124,18 @@ class TorchGroup:
     def all_agree(self, vote: bool) -> bool:
         return bool(self.all_gather(torch.tensor([int(vote)])).all())
 
+    @contextlib.contextmanager
+    def _waiting(self) -> Iterator[None]:
+        self._progress.advance(Activity.WAITING_FOR_PEERS)
+        with self._stopwatch:
+            yield
+        self._progress.advance(Activity.COMPUTING)
 
-def _gloo_on(place: Assignment, store: Any, timeout: timedelta) -> Any:
+
+def _gloo_on(group: Group, ip: str, store: Any, timeout: timedelta) -> Any:
     """GLOO_SOCKET_IFNAME takes an interface's first address, which need not be the probed one."""
     gloo: Any = dist.ProcessGroupGloo
     options = gloo._Options()
-    options._devices = [gloo.create_device(hostname=place.ip)]
+    options._devices = [gloo.create_device(hostname=ip)]
     options._timeout = timeout
-    return gloo(store, place.rank, place.size, options)
+    return gloo(store, group.rank, group.size, options)

@@ -13,9 +13,9 @@ from shardmesh_worker.backends.cuda.backend import CudaBackend
 from shardmesh_worker.backends.cuda.sampling import Choice, Sampler
 from shardmesh_worker.backends.cuda.staging import Marker, Staging
 from shardmesh_worker.backends.interface import Draw, Penalties, Span
-from shardmesh_worker.rank.collectives import Group
-from shardmesh_worker.rank.decoder import Decoder
+from shardmesh_worker.rank.decoder import BLIND, Decoder, Sight
 from shardmesh_worker.rank.graphs import Graphs, ladder, leave_default_stream
+from shardmesh_worker.rank.stage import Stage
 
 
 class Decode(NamedTuple):
@@ -23,6 +23,7 @@ class Decode(NamedTuple):
 
     span: Span
     choice: Choice
+    token_id: int = 0  # in a pipeline, where the scheduler brings it from the last stage
 
 
 class Prefill(NamedTuple):
@@ -34,7 +35,7 @@ class Prefill(NamedTuple):
 
 class DeviceModel:
     def __init__(
-        self, decoder: Decoder[Tensor], backend: CudaBackend, group: Group, blocks: int
+        self, decoder: Decoder[Tensor], backend: CudaBackend, stage: Stage, blocks: int
     ) -> None:
         device, limits = backend.device, backend.limits
         leave_default_stream(device)
@@ -55,25 +56,35 @@ class DeviceModel:
         self._limits = limits
         self.decoder = decoder
         self._attention = decoder.allocate_cache(blocks + 1)
-        self._group = group
+        self._place = stage
+        # A stage's rows, as they come from the one before and as they leave for the next.
+        is_whole = stage.is_first and stage.is_last
+        shape = 0 if is_whole else limits.tokens, decoder.shard.model.hidden_size
+        self.flow = backend.residual(*shape)
         self._inputs = Staging(
             device,
             wanted=(torch.int64, (limits.tokens,)),
             token_ids=(torch.int32, (limits.tokens,)),
         )
 
-    def launch(self, decodes: list[Decode], prefills: list[Prefill]) -> Tensor:
+    def launch(
+        self, decodes: list[Decode], prefills: list[Prefill], sight: Sight = BLIND
+    ) -> Tensor:
         """Queue a step up to its logits, and return the final states of the scored rows.
 
         A batch that only decodes is padded to the size of a graph.
         """
-        if not prefills and (size := self.graphs.size_for(len(decodes))):
+        token_ids = array("i", [decode.token_id for decode in decodes])
+        if not prefills and not sight.looks and (size := self.graphs.size_for(len(decodes))):
+            if len(self.flow):
+                self._inputs.send(token_ids=[*token_ids, *[0] * (size - len(decodes))])
+                self.flow[len(decodes) : size].zero_()
             self._stage(decodes + [self._padding] * (size - len(decodes)), [])
             self.graphs.replay(size)
             self._sample = functools.partial(self._sampling_graphs.replay, size)
             return self.logits[:0]
 
-        token_ids, choosing = array("i", [0] * len(decodes)), list(range(len(decodes)))
+        choosing = list(range(len(decodes)))
         scored: list[int] = []
         for prefill in prefills:
             scored += range(len(token_ids), len(token_ids) + prefill.scored)
@@ -84,11 +95,12 @@ class DeviceModel:
         self._stage(decodes, prefills)
         self._sample = functools.partial(self._pick, len(choosing))
         wanted = self._inputs["wanted"][: len(choosing) + len(scored)]
-        return self._forward(len(decodes), len(token_ids), len(choosing), wanted)
+        return self._forward(len(decodes), len(token_ids), len(choosing), wanted, sight)
 
     def sample(self) -> None:
         """Queue the rest of the step."""
-        self._sample()
+        if self._place.is_last:
+            self._sample()
 
     def run_largest_steps(self) -> None:
         """Compile every kernel, and take as much memory as any step will."""
@@ -104,10 +116,12 @@ class DeviceModel:
     def capture(self) -> None:
         for size in reversed(ladder(self.seats)):  # smaller graphs reuse the largest one's memory
             self._stage([self._padding] * size, [])
-            for graphs, work in (
+            works: list[tuple[Graphs, Callable[[], object]]] = [
                 (self.graphs, functools.partial(self._forward, size, size, size, None)),
                 (self._sampling_graphs, functools.partial(self._pick, size)),
-            ):
+            ]
+            self.flow.zero_()
+            for graphs, work in works[: 1 + self._place.is_last]:
                 work()  # cuBLAS and NCCL set themselves up for each size, which no graph can hold
                 graphs.capture(size, work)
                 graphs.replay(size)  # one that hangs should do so while it can be given up
@@ -128,10 +142,18 @@ class DeviceModel:
         self._attention.begin_step([row.span for row in rows])
         self.sampler.begin_step([row.choice for row in rows if row.choice])
 
-    def _forward(self, decodes: int, tokens: int, choices: int, wanted: Tensor | None) -> Tensor:
-        token_ids = self._inputs["token_ids"][:tokens]
-        self.sampler.recall(token_ids[:decodes])
-        states = self.decoder.forward(token_ids, self._attention, wanted)
+    def _forward(
+        self, decodes: int, tokens: int, choices: int, wanted: Tensor | None, sight: Sight = BLIND
+    ) -> Tensor:
+        token_ids, stage = self._inputs["token_ids"][:tokens], self._place
+        if stage.is_first and stage.is_last:
+            self.sampler.recall(token_ids[:decodes])
+        if stage.is_first:
+            states = self.decoder.forward(token_ids, self._attention, wanted, sight)
+        else:
+            states = self.decoder.resume(self.flow[:tokens], self._attention, wanted, sight)
+        if not stage.is_last:
+            return self.flow[:tokens].copy_(states)
         if choices:
             self.logits[:choices].copy_(self.decoder.logits(states[:choices]))
         return states[choices:]
@@ -140,8 +162,8 @@ class DeviceModel:
         if not choices:
             return
         logits, picked = self.logits[:choices], self.tokens[:choices]
-        if self._group.rank == 0:  # alone, so that ranks cannot disagree
+        if self._place.samples:
             self.sampler.pick(logits, picked)
-        if self._group.size > 1:
-            picked = self._group.all_gather(picked)[0]
+        if self._place.group.size > 1:
+            picked = self._place.group.all_gather(picked)[0]
         self.sampler.remember(picked)

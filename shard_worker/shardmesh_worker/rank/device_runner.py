@@ -1,7 +1,7 @@
 """Runs the scheduler's steps on a GPU. A step is queued at once, and its result is read later."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
@@ -9,12 +9,16 @@ from shardmesh_protos.v1.membership_pb2 import Admission, Step, StepResult
 from shardmesh_worker.backends.cuda.sampling import Choice
 from shardmesh_worker.backends.cuda.staging import Marker, start_download, start_upload
 from shardmesh_worker.backends.interface import Penalties, Span
-from shardmesh_worker.rank.collectives import Group
+from shardmesh_worker.rank.decoder import BLIND
 from shardmesh_worker.rank.device_model import Decode, DeviceModel, Prefill
 from shardmesh_worker.rank.grammars import Grammars
 from shardmesh_worker.rank.logprobs import Logprobs, logprobs_of
 from shardmesh_worker.rank.prompt_scores import PromptScores
 from shardmesh_worker.rank.sequence import Sequence
+from shardmesh_worker.rank.stage import Stage
+
+if TYPE_CHECKING:  # it imports transformers
+    from shardmesh_worker.rank.sight import Eyes
 
 # As many as a router lets a request ask for. More would work, but warming up would not count them.
 _ALTERNATIVES = 20
@@ -28,11 +32,12 @@ class _Sampled(NamedTuple):
 
 
 class DeviceRunner:
-    def __init__(self, model: DeviceModel, group: Group) -> None:
-        self.has_peers = group.size > 1
+    def __init__(self, model: DeviceModel, stage: Stage, eyes: "Eyes | None" = None) -> None:
+        self.has_peers = stage.everyone.size > 1
         self.grammars = Grammars()
         self._model = model
-        self._rank = group.rank
+        self._stage = stage
+        self._eyes = eyes
         # A sequence here has only the tokens that it was admitted with. The device has the rest.
         self._seated: dict[int, tuple[int, Sequence]] = {}
         self._free_seats = list(range(model.seats))
@@ -80,9 +85,10 @@ class DeviceRunner:
         return result
 
     def _admit(self, admission: Admission) -> None:
-        seat, sequence = self._free_seats.pop(), Sequence(admission, self._rank, self.grammars)
+        seat, samples = self._free_seats.pop(), self._stage.samples
+        sequence = Sequence(admission, self.grammars, samples=samples)
         self._seated[admission.sequence_id] = seat, sequence
-        if sequence.penalties != Penalties() and self._rank == 0:
+        if sequence.penalties != Penalties() and samples:
             token_ids = torch.frombuffer(sequence.tokens, dtype=torch.int64)
             self._model.sampler.load_history(seat, token_ids, sequence.prompt_length)
         if sequence.bias:
@@ -93,6 +99,8 @@ class DeviceRunner:
         decodes: list[Decode] = []
         prefills: list[Prefill] = []
         sampling: list[tuple[int, int, Sequence]] = []
+        decoding: list[tuple[Sequence, Span]] = []
+        prefilling: list[tuple[Sequence, Span]] = []
         for chunk in step.chunks:
             seat, sequence = self._seated[chunk.sequence_id]
             sequence.blocks.extend(chunk.new_blocks)
@@ -103,17 +111,28 @@ class DeviceRunner:
                 choice = Choice(seat, draw, sequence.penalties, sequence.bias is not None)
                 sampling.append((seat, start + length, sequence))
             if choice and start >= known:
-                decodes.append(Decode(span, choice))
+                decodes.append(Decode(span, choice, chunk.first_token))
+                decoding.append((sequence, span))
             else:
                 token_ids = sequence.tokens[start : start + length]
                 prefills.append(Prefill(span, token_ids, choice, scores.add(chunk, sequence)))
-        model = self._model
-        states = model.launch(decodes, prefills)
-        scores.compute(lambda rows: model.decoder.logits(states[rows]), model.seats, self._rank)
+                prefilling.append((sequence, span))
+        model, stage = self._model, self._stage
+        sight = self._eyes.sight(decoding + prefilling) if self._eyes else BLIND
+        flow = model.flow[: sum(chunk.count for chunk in step.chunks)]
+        if not stage.is_first:
+            stage.receive(flow)
+        states = model.launch(decodes, prefills, sight)
+        if not stage.is_last:
+            stage.send(flow)
+            return []
+        scores.compute(
+            lambda rows: model.decoder.logits(states[rows]), model.seats, stage.group.rank
+        )
 
         choices = [one.choice for one in decodes] + [one.choice for one in prefills if one.choice]
         rows = {choice.seat: row for row, choice in enumerate(choices)}
-        sampled = [_Sampled(rows[one[0]], *one) for one in sampling if self._rank == 0]
+        sampled = [_Sampled(rows[one[0]], *one) for one in sampling if stage.samples]
         self._restrict(sampled)
         model.sample()
         return sampled

@@ -10,7 +10,6 @@ import torch
 from shardmesh_common.errors import DiagnosedError
 from shardmesh_common.wording import size
 from shardmesh_models.memory import default_cpu_kv_bytes, kv_bytes, kv_tokens
-from shardmesh_models.sharding import Shard
 from shardmesh_protos.v1.membership_pb2 import Assignment, RankSettings
 from shardmesh_worker.resources import available_memory
 
@@ -22,8 +21,8 @@ class GpuRoom(NamedTuple):
     allowed: int  # of those, within --gpu-memory-utilization
 
 
-def kv_blocks(shard: Shard, settings: RankSettings, gpu: GpuRoom | None, sharers: int) -> int:
-    needed = kv_bytes(shard, settings.min_kv_tokens)
+def kv_blocks(block_bytes: int, settings: RankSettings, gpu: GpuRoom | None, sharers: int) -> int:
+    needed = kv_bytes(block_bytes, settings.min_kv_tokens)
     if gpu is None:
         free = available_memory()
         default = default_cpu_kv_bytes(free, sharers, needed)
@@ -31,7 +30,7 @@ def kv_blocks(shard: Shard, settings: RankSettings, gpu: GpuRoom | None, sharers
         free, default = gpu
 
     if not settings.HasField("kv_cache_bytes"):
-        budget = min(max(0, default), kv_bytes(shard, settings.max_kv_tokens))
+        budget = min(max(0, default), kv_bytes(block_bytes, settings.max_kv_tokens))
     elif (budget := settings.kv_cache_bytes) > free:
         raise DiagnosedError(
             "out-of-memory",
@@ -40,7 +39,7 @@ def kv_blocks(shard: Shard, settings: RankSettings, gpu: GpuRoom | None, sharers
             "Ask for less.",
         )
     if budget < needed:
-        fitting = kv_tokens(shard, budget)
+        fitting = kv_tokens(block_bytes, budget)
         other = f"use --max-model-len {fitting}" if fitting else "a larger --tensor-parallel-size"
         is_share = gpu is not None and not settings.HasField("kv_cache_bytes")
         raise DiagnosedError(
@@ -49,7 +48,7 @@ def kv_blocks(shard: Shard, settings: RankSettings, gpu: GpuRoom | None, sharers
             f"and {size(budget)} are left for it.",
             f"Raise --{'gpu-memory-utilization' if is_share else 'kv-cache-memory'}, or {other}.",
         )
-    return budget // shard.kv_block_bytes
+    return budget // block_bytes
 
 
 @contextlib.contextmanager
@@ -62,6 +61,7 @@ def explaining_out_of_memory(place: Assignment) -> Iterator[None]:
         raise DiagnosedError(
             "out-of-memory",
             f"the weights and a step of {place.settings.step_tokens} tokens do not fit. {words}",
-            f"Use a --tensor-parallel-size above {place.size}, or lower --max-num-batched-tokens "
-            "and --max-num-seqs. `shardmesh plan` shows what fits.",
+            f"Use more than {place.size} rank(s), with --tensor-parallel-size or "
+            "--pipeline-parallel-size, or lower --max-num-batched-tokens and "
+            "--max-num-seqs. `shardmesh plan` shows what fits.",
         ) from None

@@ -12,12 +12,13 @@ from shardmesh_protos.v1 import membership_pb2 as pb
 from shardmesh_worker.backends.choice import runs_cpu_kernels
 from shardmesh_worker.progress import Activity, Progress
 from shardmesh_worker.rank import gpu_access, trial
-from shardmesh_worker.rank.collectives import Group, SingleRank, TorchGroup
+from shardmesh_worker.rank.collectives import SingleRank, TorchGroup
 from shardmesh_worker.rank.kv_budget import explaining_out_of_memory
 from shardmesh_worker.rank.link import SchedulerLink
 from shardmesh_worker.rank.preparation import prepare
 from shardmesh_worker.rank.rendezvous import open_store
 from shardmesh_worker.rank.serving import serve_steps
+from shardmesh_worker.rank.stage import Stage
 from shardmesh_worker.rank.stopwatch import Stopwatch
 from shardmesh_worker.rank_process import RankSpec
 
@@ -38,12 +39,16 @@ def live(spec: RankSpec, progress: Progress) -> None:
     place = first.assignment
     os.environ.update(place.environment)  # NCCL reads them when it is first used
     stopwatch = Stopwatch(device)
-    group = _connect(place, device, link, progress, stopwatch)
+    stage = _connect(place, device, link, progress, stopwatch)
     link.send(phase=pb.Phase(name="trial"))
     with progress.counting_as(Activity.CONNECTING):
-        trial.verify(group, device, progress)
-        figures = trial.measure(group, device) if place.measure and place.size > 1 else {}
-    link.send(trial=pb.TrialPassed(transport=group.transport, **figures))
+        trial.verify(stage, device, progress)
+        figures = {}
+        if place.measure and place.size > 1:
+            figures = trial.measure(stage.group, device)
+        elif not place.single_host:
+            figures = trial.measure_token_costs(stage.group, device)
+    link.send(trial=pb.TrialPassed(transport=stage.transport, **figures))
     progress.advance(Activity.IDLE)
     if (second := link.receive()) is None:
         return
@@ -51,7 +56,7 @@ def live(spec: RankSpec, progress: Progress) -> None:
     progress.advance(Activity.LOADING)
     spec = dataclasses.replace(spec, weights_folder=second.load)
     with explaining_out_of_memory(place):
-        if (runner := prepare(spec, place, group, link, progress)) is None:
+        if (runner := prepare(spec, place, stage, link, progress)) is None:
             return
     gc.freeze()  # or a full collection would walk all of torch's objects in the middle of a step
     progress.mark_serving()
@@ -64,7 +69,7 @@ def _connect(
     link: SchedulerLink,
     progress: Progress,
     stopwatch: Stopwatch,
-) -> Group:
+) -> Stage:
     progress.advance(Activity.COMPUTING)
     listener = None
     if place.size > 1 and place.rank == 0:
@@ -75,15 +80,20 @@ def _connect(
     if device.type == "cuda":
         gpu_access.claim(device)
     if place.size == 1:
-        return SingleRank()
+        return Stage(SingleRank())
 
     with progress.counting_as(Activity.CONNECTING):
         store = open_store(place, listener)
         progress.advance(Activity.CONNECTING)
         group = TorchGroup(place, store, device, progress, stopwatch)
+        pipeline = None
+        if (stages := len(place.settings.stage_layers)) > 1:
+            if stages == place.size:
+                return Stage(SingleRank(), group)
+            pipeline, group = group, group.part(place.size // stages)
         compiled = runs_cpu_kernels(place.settings.backend, device)
         if not place.single_host or device.type != "cpu" or not group.all_agree(compiled):
-            return group
+            return Stage(group, pipeline)
         from shardmesh_worker.rank.shared_memory import upgrade
 
-        return upgrade(group, progress, stopwatch)
+        return Stage(upgrade(group, progress, stopwatch), pipeline)

@@ -3,18 +3,33 @@
 import hashlib
 import struct
 from array import array
+from typing import NamedTuple, Self
 
 import torch
 
-from shardmesh_common.tracing import start_span
 from shardmesh_protos.v1.membership_pb2 import Admission
+from shardmesh_protos.v1.tokens_pb2 import Picture
 from shardmesh_worker.backends.interface import Bias, Draw, Mask, Penalties
+from shardmesh_worker.rank.cross_layer import Seen
 from shardmesh_worker.rank.grammars import Grammars, Guide
 from shardmesh_worker.rank.masks import all_but, narrowed
 
 
+class _Picture(NamedTuple):
+    """Each read of a message's bytes would copy them."""
+
+    data: bytes
+    starts: list[int]
+    tile_tokens: int
+
+    @classmethod
+    def of(cls, picture: Picture) -> Self:
+        return cls(picture.data, list(picture.starts), picture.tile_tokens)
+
+
 class Sequence:
-    def __init__(self, admission: Admission, rank: int, grammars: Grammars) -> None:
+    def __init__(self, admission: Admission, grammars: Grammars, *, samples: bool) -> None:
+        """`samples` says that this rank picks its tokens."""
         sampling = admission.sampling
         self.tokens = array("q", admission.token_ids)
         self.prompt_length = admission.prompt_length
@@ -25,13 +40,14 @@ class Sequence:
         self.alternatives = sampling.logprobs if sampling.HasField("logprobs") else None
         self.prompt_alternatives = sampling.prompt_logprobs
         self.blocks = array("i")
-        self.span = start_span("compute", admission.trace_context, {"shardmesh.rank": rank})
+        self.pictures = list(map(_Picture.of, admission.pictures))
+        self.seen: list[Seen] = []  # one for each, once layers have attended to them
         self.bias: Bias | None = None
         self.guide: Guide | None = None
-        if rank == 0 and sampling.logit_bias:
+        if samples and sampling.logit_bias:
             token_ids, values = zip(*sampling.logit_bias.items(), strict=True)
             self.bias = Bias(torch.tensor(token_ids), torch.tensor(values))
-        if rank == 0 and admission.grammar_id:
+        if samples and admission.grammar_id:
             self.guide = grammars.guide(admission.grammar_id, self.tokens[self.prompt_length :])
         self._scores_prompt = sampling.HasField("prompt_logprobs")
         self._shaping = sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p

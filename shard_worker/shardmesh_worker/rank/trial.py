@@ -10,15 +10,27 @@ import torch
 from shardmesh_common.errors import DiagnosedError
 from shardmesh_worker.progress import Activity, Progress
 from shardmesh_worker.rank.collectives import Group
+from shardmesh_worker.rank.stage import Stage
 
 _SMALL = 128
 # NCCL picks its protocol and its channels by size, so a small trial alone would miss some.
 _LARGE = {"cpu": 2**15, "cuda": 2**22}
 _MOST_MEASURED = {"cpu": 2**22, "cuda": 2**25}
 _ENOUGH_SECONDS = 0.1
+_PAST_THE_CACHES = 2**25
 
 
-def verify(group: Group, device: torch.device, progress: Progress) -> None:
+def verify(stage: Stage, device: torch.device, progress: Progress) -> None:
+    _verify_group(stage.group, device, progress)
+    pattern = (torch.arange(_LARGE["cpu"]) % 251 + 1).float()
+    if not stage.is_first:
+        stage.receive(received := torch.zeros_like(pattern, device=device))
+        _compare("exchange between stages", received.cpu(), pattern * stage.index)
+    if not stage.is_last:
+        stage.send((pattern * (stage.index + 1)).to(device))
+
+
+def _verify_group(group: Group, device: torch.device, progress: Progress) -> None:
     if group.size == 1:
         return
     for count in (_SMALL, _LARGE[device.type]):
@@ -44,6 +56,17 @@ def measure(group: Group, device: torch.device) -> dict[str, float]:
         if seconds > _ENOUGH_SECONDS or count >= _MOST_MEASURED[device.type]:
             return {"latency_seconds": latency, "bytes_per_second": 4 * count / seconds}
         count *= 2
+
+
+def measure_token_costs(group: Group, device: torch.device) -> dict[str, float]:
+    """What decoding waits for: small all-reduces, and memory."""
+    values, times = torch.ones(_PAST_THE_CACHES, device=device), []
+    for _ in range(3):
+        started = time.perf_counter()
+        float(values.sum())
+        times.append(time.perf_counter() - started)
+    latency = _time_all_reduce(group, device, _SMALL, 9)
+    return {"latency_seconds": latency, "memory_bytes_per_second": values.nbytes / min(times)}
 
 
 def _time_all_reduce(group: Group, device: torch.device, count: int, runs: int) -> float:

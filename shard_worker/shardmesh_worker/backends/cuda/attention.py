@@ -8,6 +8,7 @@ import torch
 import triton
 from torch import Tensor
 
+from shardmesh_models.architecture import Attention
 from shardmesh_models.sharding import Heads, blocks_for
 from shardmesh_worker.backends.cuda import attention_kernels as kernels
 from shardmesh_worker.backends.cuda.card import Card
@@ -47,7 +48,7 @@ class PagedAttention:
     def __init__(
         self,
         heads: Heads,
-        frequencies: Sequence[float],
+        layers: Sequence[Attention],
         cache: Tensor,
         limits: StepLimits,
         card: Card,
@@ -57,7 +58,12 @@ class PagedAttention:
         padded = max(_SMALLEST_PRODUCT, triton.next_power_of_2(heads.size))
         self._heads = heads
         self._caches = cache.unbind()
-        self._frequencies = torch.tensor(frequencies, device=device)
+        self._layers = layers
+        # One more, because a tensor without values has no address.
+        tables = {
+            one: torch.tensor([*one.rope.frequencies, 0.0], device=device) for one in {*layers}
+        }
+        self._frequencies = [tables[one] for one in layers]
         self._shape = {"QUERIES": queries, "SIZE": heads.size, "PADDED": padded}
         self._packed = min(heads.group_size, queries)
         self._decode_tiling, self._prefill_tiling = _tilings(card, padded, self._packed)
@@ -84,11 +90,17 @@ class PagedAttention:
         self._decodes = count_decodes(spans)
         self._prefill_tiles = len(layout.prefill_tiles) // _FIELDS
 
-    def __call__(self, layer: int, qkv: Tensor, /, window: int | None = None) -> Tensor:
+    def positions(self, tokens: int) -> Tensor:
+        return self._inputs["positions"][:tokens]
+
+    def __call__(self, layer: int, qkv: Tensor, /) -> Tensor:
+        rope, scale, window, cap = self._layers[layer]
         heads, inputs, cache = self._heads, self._inputs, self._caches[layer]
         queries, kvs = len(heads.queries), len(heads.kvs)
         kernels.rotate_and_cache[len(qkv), math.ceil((queries + 2 * kvs) / _HEADS_PER_ROTATION)](
-            *(qkv, inputs["positions"], inputs["slots"], self._frequencies, cache),
+            *(qkv, inputs["positions"], inputs["slots"], self._frequencies[layer], cache),
+            PAIRS=len(rope.frequencies),
+            AMPLITUDE=rope.amplitude,
             LARGEST=torch.finfo(cache.dtype).max,
             KVS=kvs,
             HEADS=_HEADS_PER_ROTATION,
@@ -98,8 +110,9 @@ class PagedAttention:
         def attend(tiles: str, count: int, out: Tensor, tiling: Tiling) -> None:
             kernels.attend[count * kvs,](
                 *(qkv, cache, inputs[tiles], inputs["tables"], out, self._log_totals),
-                SCALE=math.log2(math.e) / math.sqrt(heads.size),
-                WINDOW=window or 0,
+                SCALE=math.log2(math.e) * scale,
+                CAP=cap / scale,
+                WINDOW=window,
                 GROUP=heads.group_size,
                 GROUP_OFFSET=heads.queries.start % heads.group_size,
                 PACKED=self._packed,

@@ -23,6 +23,8 @@ def rotate_and_cache(
     slots: tl.tensor,
     frequencies: tl.tensor,
     cache: tl.tensor,
+    PAIRS: tl.constexpr,
+    AMPLITUDE: tl.constexpr,
     LARGEST: tl.constexpr,
     QUERIES: tl.constexpr,
     KVS: tl.constexpr,
@@ -30,29 +32,37 @@ def rotate_and_cache(
     PADDED: tl.constexpr,
     HEADS: tl.constexpr,
 ) -> None:
-    """Rotate queries in place, and store rotated keys and values, clamped to LARGEST."""
+    """Rotate queries in place, and store rotated keys and values, clamped to LARGEST.
+
+    Rope turns only the first 2 * PAIRS dimensions. The others are copied, also two at a time.
+    """
     token = tl.program_id(0).to(tl.int64)
     head = (tl.program_id(1) * HEADS + tl.arange(0, HEADS))[:, None]
     pair = tl.arange(0, PADDED // 2)[None, :]
     inside = (head < QUERIES + 2 * KVS) & (pair < SIZE // 2)
-    source = qkv + (token * (QUERIES + 2 * KVS) + head) * SIZE + pair
-    a = tl.load(source, inside, other=0.0).to(tl.float32)
-    b = tl.load(source + SIZE // 2, inside, other=0.0).to(tl.float32)
+    first, second = pair, pair + SIZE // 2
+    if PAIRS < SIZE // 2:
+        first = tl.where(pair < PAIRS, pair, pair + PAIRS)
+        second = tl.where(pair < PAIRS, pair + PAIRS, second)
+    source = qkv + (token * (QUERIES + 2 * KVS) + head) * SIZE
+    a = tl.load(source + first, inside, other=0.0).to(tl.float32)
+    b = tl.load(source + second, inside, other=0.0).to(tl.float32)
     slot = tl.load(slots + token).to(tl.int64)
 
-    angle = tl.load(positions + token) * tl.load(frequencies + pair, pair < SIZE // 2, other=0.0)
-    is_value = head >= QUERIES + KVS
-    cos, sin = tl.where(is_value, 1.0, tl.cos(angle)), tl.where(is_value, 0.0, tl.sin(angle))
+    angle = tl.load(positions + token) * tl.load(frequencies + pair, pair < PAIRS, other=0.0)
+    turns = (head < QUERIES + KVS) & (pair < PAIRS)
+    cos = tl.where(turns, AMPLITUDE * tl.cos(angle), 1.0)
+    sin = tl.where(turns, AMPLITUDE * tl.sin(angle), 0.0)
     a, b = a * cos - b * sin, b * cos + a * sin
     a, b = tl.clamp(a, -LARGEST, LARGEST), tl.clamp(b, -LARGEST, LARGEST)
 
     is_query = head < QUERIES
-    tl.store(source, a, inside & is_query)
-    tl.store(source + SIZE // 2, b, inside & is_query)
+    tl.store(source + first, a, inside & is_query)
+    tl.store(source + second, b, inside & is_query)
     line = (slot // _BLOCK * 2 * KVS + head - QUERIES) * _BLOCK + slot % _BLOCK
-    target = cache + line * SIZE + pair
-    tl.store(target, a, inside & ~is_query)
-    tl.store(target + SIZE // 2, b, inside & ~is_query)
+    target = cache + line * SIZE
+    tl.store(target + first, a, inside & ~is_query)
+    tl.store(target + second, b, inside & ~is_query)
 
 
 @triton.jit
@@ -64,6 +74,7 @@ def attend(
     out: tl.tensor,
     log_totals: tl.tensor,
     SCALE: tl.constexpr,
+    CAP: tl.constexpr,
     WINDOW: tl.constexpr,
     GROUP: tl.constexpr,
     GROUP_OFFSET: tl.constexpr,
@@ -117,8 +128,8 @@ def attend(
     source = (q, position, cache + kv * _BLOCK * SIZE, table)
     if not DECODES and not WINDOW:  # every query sees the keys before the earliest one
         begin = (earliest + 1) // KEYS * KEYS
-        state = _absorb(state, source, 0, begin, SCALE, WINDOW, KVS, SIZE, PADDED, KEYS, False)
-    state = _absorb(state, source, begin, end, SCALE, WINDOW, KVS, SIZE, PADDED, KEYS, True)
+        state = _absorb(state, source, 0, begin, SCALE, CAP, WINDOW, KVS, SIZE, PADDED, KEYS, False)
+    state = _absorb(state, source, begin, end, SCALE, CAP, WINDOW, KVS, SIZE, PADDED, KEYS, True)
     mixed, highest, total = state
 
     total = tl.maximum(total, 1.0)  # the highest score's key weighs 1, unless a part has no key
@@ -135,6 +146,7 @@ def _absorb(
     begin: tl.tensor,
     end: tl.tensor,
     SCALE: tl.constexpr,
+    CAP: tl.constexpr,
     WINDOW: tl.constexpr,
     KVS: tl.constexpr,
     SIZE: tl.constexpr,
@@ -157,6 +169,8 @@ def _absorb(
         line = block.to(tl.int64) * (2 * KVS * _BLOCK * SIZE) + key % _BLOCK * SIZE
         keys = cache + line[:, None] + dimension
         scores = tl.dot(q, tl.trans(tl.load(keys, inside, other=0.0)))
+        if CAP:  # of the scores before scaling; this is CAP * tanh(scores / CAP)
+            scores = CAP * (2 * tl.sigmoid(scores * (2 / CAP)) - 1)
         if MASKED:
             age = position[:, None] - key[None, :]
             is_visible = (age >= 0) & (age < WINDOW) if WINDOW else age >= 0

@@ -1,19 +1,23 @@
 """The operations of `backends/interface.py` on a GPU."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 import torch.nn.functional as F
 import triton
 from torch import Tensor
 
+from shardmesh_models.architecture import Activation, Attention, Experts
 from shardmesh_models.sharding import BLOCK_TOKENS, Heads
 from shardmesh_worker.backends.cuda import row_kernels as kernels
 from shardmesh_worker.backends.cuda.attention import PagedAttention
 from shardmesh_worker.backends.cuda.card import Card
+from shardmesh_worker.backends.cuda.products import Matrices
 from shardmesh_worker.backends.cuda.staging import StepLimits
-from shardmesh_worker.backends.interface import Ids, Weights, cache_dtype
+from shardmesh_worker.backends.interface import Ids, Mlp, Norm, cache_dtype
+from shardmesh_worker.backends.matrices import FourBit, Weights, stacked
+from shardmesh_worker.backends.mixture import choose_experts
 
 # cuBLAS has its fast kernels only for rows of whole 16 bytes, which an uneven split would spoil.
 _ALIGNMENT = 8
@@ -31,55 +35,92 @@ class CudaBackend:
         self._dtype = dtype
         self._card = card
 
-    def linear(self, weights: Weights) -> "_Linear":
+    def linear(self, weights: Weights) -> "_Linear | Matrices":
         bias = None if weights.bias is None else self._place(weights.bias)
+        if isinstance(weights.matrix, FourBit):
+            packed = Matrices(1, self.device, self._dtype, bias)
+            packed.set(0, weights.matrix)
+            return packed
         return _Linear(self._place(weights.matrix), bias)
 
-    def gated_linear(self, gate: Weights, up: Weights) -> Callable[[Tensor], Tensor]:
+    def gated_linear(
+        self, gate: Weights, up: Weights | None, activation: Activation
+    ) -> Callable[[Tensor], Tensor]:
         """Its outputs are followed by zeros, up to the width that a linear layer pads to."""
-        outputs = len(gate.matrix)
-        width = _aligned(outputs)
+        parts = [gate, up] if up else [gate]
+        if not isinstance(gate.matrix, FourBit):
+            parts = [self._with_aligned_outputs(part) for part in parts]
+        gate_up, has_up = self.linear(stacked(parts)), up is not None
+        return lambda x: _activated(gate_up(x), activation, has_up)
 
-        def joined(first: Tensor, second: Tensor) -> Tensor:
-            both = torch.zeros((2, width, *first.shape[1:]), dtype=self._dtype, device=self.device)
-            both[0, :outputs], both[1, :outputs] = first, second
-            return both.flatten(0, 1)
+    def mixture(
+        self, shape: Experts, router: Weights, experts: Iterable[Mlp], activation: Activation
+    ) -> Callable[[Tensor], Tensor]:
+        """No size depends on the choice of experts, so a graph can hold it."""
+        route = self.linear(router)
+        gate_ups, downs = (Matrices(shape.number, self.device, self._dtype) for _ in range(2))
+        for number, (gate, up, down) in enumerate(experts):
+            assert up
+            gate_ups.set(number, stacked([gate, up]).matrix)
+            downs.set(number, down.matrix)
+        numbers = torch.arange(shape.number + 1, device=self.device)
 
-        bias = None if gate.bias is None or up.bias is None else joined(gate.bias, up.bias)
-        gate_up = _Linear(joined(gate.matrix, up.matrix), bias)
+        def mixture(x: Tensor) -> Tensor:
+            weights, chosen = choose_experts(route(x), shape)  # each [token, choice]
+            by_expert, order = chosen.flatten().sort(stable=True)
+            starts = torch.searchsorted(by_expert, numbers)
+            inner = _activated(gate_ups(x[order // shape.chosen], starts), activation, True)
+            results = downs(inner, starts)
+            results = torch.empty_like(results).index_copy_(0, order, results)
+            return (results.view(*chosen.shape, -1) * weights[..., None]).sum(1).to(x.dtype)
 
-        def gated_linear(x: Tensor) -> Tensor:
-            out = x.new_empty((len(x), width))
-            programs = len(x) * math.ceil(width / _GATE_BLOCK)
-            kernels.gate[programs,](gate_up(x), out, width, _GATE_BLOCK)
-            return out
+        return mixture
 
-        return gated_linear
-
-    def add_norm(self, weight: Tensor, epsilon: float) -> Callable[[Tensor, Tensor], Tensor]:
-        scale, width = self._place(weight), len(weight)
+    def add_norm(self, norm: Norm) -> Callable[[Tensor, Tensor], Tensor]:
+        scale, width = self._floats(norm.weight), len(norm.weight)
+        bias = None if norm.bias is None else self._floats(norm.bias)
         block = triton.next_power_of_2(width)
+        shape = norm.epsilon, norm.centered, width, block
         warps = min(max(block // 256, 1), 16)
 
         def add_norm(x: Tensor, residual: Tensor) -> Tensor:
-            out = torch.empty_like(x)
-            kernels.add_norm[len(x),](
-                x, residual, scale, out, epsilon, width, block, num_warps=warps
-            )
+            out = torch.empty_like(x, dtype=self._dtype)
+            kernels.add_norm[len(x),](x, residual, scale, bias, out, *shape, num_warps=warps)
             return out
 
         return add_norm
 
-    def paged_attention(
-        self, heads: Heads, frequencies: Sequence[float], layers: int, blocks: int
-    ) -> PagedAttention:
-        shape = (layers, blocks, 2 * len(heads.kvs), BLOCK_TOKENS, heads.size)
-        cache = torch.empty(shape, dtype=cache_dtype(self._dtype), device=self.device)
-        return PagedAttention(heads, frequencies, cache, self.limits, self._card)
+    def head_norm(self, norm: Norm) -> Callable[[Tensor], None]:
+        scale, (heads, size) = self._floats(norm.weight), norm.weight.shape
+        shape = norm.epsilon, norm.centered, size, triton.next_power_of_2(size)
 
-    def zeros_like(self, x: Tensor) -> Tensor:
+        def head_norm(x: Tensor) -> None:
+            kernels.norm_heads[len(x), heads](x, scale, x.shape[1], *shape, num_warps=1)
+
+        return head_norm
+
+    def paged_attention(
+        self, heads: Heads, layers: Sequence[Attention], blocks: int
+    ) -> PagedAttention:
+        shape = (len(layers), blocks, 2 * len(heads.kvs), BLOCK_TOKENS, heads.size)
+        cache = torch.empty(shape, dtype=cache_dtype(self._dtype), device=self.device)
+        return PagedAttention(heads, layers, cache, self.limits, self._card)
+
+    def residual(self, rows: int, width: int) -> Tensor:
         """In float32: the residual of a model trained in bfloat16 can overflow float16."""
-        return torch.zeros_like(x, dtype=torch.float32)
+        return torch.zeros((rows, width), device=self.device)
+
+    def from_tensor(self, rows: Tensor) -> Tensor:
+        return rows.to(self.device, self._dtype).contiguous()
+
+    def _with_aligned_outputs(self, weights: Weights) -> Weights:
+        assert isinstance(weights.matrix, Tensor)
+        missing = -len(weights.matrix) % _ALIGNMENT
+        bias = None if weights.bias is None else F.pad(weights.bias, (0, missing))
+        return Weights(F.pad(weights.matrix, (0, 0, 0, missing)), bias) if missing else weights
+
+    def _floats(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.device, torch.float32, copy=True).contiguous()
 
     def _place(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.device, self._dtype, copy=True, memory_format=torch.contiguous_format)
@@ -103,8 +144,12 @@ class _Linear:
         return out
 
 
-def _aligned(width: int) -> int:
-    return width + -width % _ALIGNMENT
+def _activated(gate_up: Tensor, activation: Activation, has_up: bool) -> Tensor:
+    width = gate_up.shape[1] // (1 + has_up)
+    out = gate_up.new_empty((len(gate_up), width))
+    programs = len(out) * math.ceil(width / _GATE_BLOCK)
+    kernels.gate[programs,](gate_up, out, activation, has_up, width, _GATE_BLOCK)
+    return out
 
 
 def _padded(rows: Tensor) -> Tensor:

@@ -23,34 +23,83 @@ def lookup(
 
 
 @triton.jit
+def _standardized(
+    x: tl.tensor,
+    inside: tl.tensor,
+    EPSILON: tl.constexpr,
+    CENTERED: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> tl.tensor:
+    if CENTERED:
+        x = tl.where(inside, x - tl.sum(x) / WIDTH, 0.0)
+    return x * tl.rsqrt(tl.sum(x * x) / WIDTH + EPSILON)
+
+
+@triton.jit
 def add_norm(
     x: tl.tensor,
     residual: tl.tensor,
     weight: tl.tensor,
+    bias: tl.tensor | None,
     out: tl.tensor,
     EPSILON: tl.constexpr,
+    CENTERED: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     columns = tl.arange(0, BLOCK)
     inside = columns < WIDTH
     row = tl.program_id(0).to(tl.int64) * WIDTH + columns
-    scale = tl.load(weight + columns, inside).to(tl.float32)
     total = tl.load(residual + row, inside, other=0.0)
     total += tl.load(x + row, inside, other=0.0).to(tl.float32)
     tl.store(residual + row, total, inside)
-    normed = total * tl.rsqrt(tl.sum(total * total) / WIDTH + EPSILON)
-    tl.store(out + row, normed * scale, inside)
+    normed = _standardized(total, inside, EPSILON, CENTERED, WIDTH)
+    normed *= tl.load(weight + columns, inside)
+    if bias is not None:
+        normed += tl.load(bias + columns, inside)
+    tl.store(out + row, normed, inside)
 
 
 @triton.jit
-def gate(gate_up: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
-    """A row of `gate_up` holds the gate's outputs and then the other layer's."""
+def norm_heads(
+    x: tl.tensor,
+    weight: tl.tensor,
+    STRIDE: tl.constexpr,
+    EPSILON: tl.constexpr,
+    CENTERED: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    inside = tl.arange(0, BLOCK) < WIDTH
+    columns = tl.program_id(1) * WIDTH + tl.arange(0, BLOCK)
+    head = x + tl.program_id(0).to(tl.int64) * STRIDE + columns
+    values = tl.load(head, inside, other=0.0).to(tl.float32)
+    normed = _standardized(values, inside, EPSILON, CENTERED, WIDTH)
+    tl.store(head, normed * tl.load(weight + columns, inside), inside)
+
+
+@triton.jit
+def gate(
+    gate_up: tl.tensor,
+    out: tl.tensor,
+    ACTIVATION: tl.constexpr,
+    HAS_UP: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """A row of `gate_up` holds the gate's outputs and then the other layer's, if there is one."""
     blocks: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
     token = (tl.program_id(0) // blocks).to(tl.int64)
     columns = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
     inside = columns < WIDTH
-    first = gate_up + token * 2 * WIDTH + columns
-    opening = tl.load(first, inside, other=0.0).to(tl.float32)
-    up = tl.load(first + WIDTH, inside, other=0.0).to(tl.float32)
-    tl.store(out + token * WIDTH + columns, opening * tl.sigmoid(opening) * up, inside)
+    first = gate_up + token * (2 * WIDTH if HAS_UP else WIDTH) + columns
+    x = tl.load(first, inside, other=0.0).to(tl.float32)
+    if ACTIVATION == "silu":
+        x *= tl.sigmoid(x)
+    elif ACTIVATION == "gelu_tanh":
+        x *= tl.sigmoid(x * (1.59576912 + 0.0713548163 * x * x))
+    else:
+        x = tl.maximum(x, 0.0)
+    if HAS_UP:
+        x *= tl.load(first + WIDTH, inside, other=0.0).to(tl.float32)
+    tl.store(out + token * WIDTH + columns, x, inside)

@@ -1,0 +1,101 @@
+"""What a file of weights holds, read without torch and without running anything in it."""
+
+import collections
+import json
+import pickle
+import zipfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+from shardmesh_models.errors import ModelError
+
+FLOATS = ("bfloat16", "float16", "float32")
+DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32", "I32": "int32"}
+_STORAGES = {
+    "BFloat16Storage": "bfloat16",
+    "HalfStorage": "float16",
+    "FloatStorage": "float32",
+    "IntStorage": "int32",
+}
+_MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
+_COPY_AGAIN = "Copy it again; in a git clone, run `git lfs pull`."
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    file: Path
+    key: str  # its name in the file
+    dtype: str
+    shape: tuple[int, ...]
+
+
+def read_header(file: Path) -> list[StoredTensor]:
+    try:
+        return _safetensors(file) if file.suffix == ".safetensors" else _pickled(file)
+    except OSError as error:
+        raise ModelError(f"Cannot read {file}: {error.strerror}. Copy it again.") from None
+
+
+def _safetensors(file: Path) -> list[StoredTensor]:
+    try:
+        with file.open("rb") as opened:
+            header_bytes = int.from_bytes(opened.read(8), "little")
+            header = json.loads(
+                opened.read(header_bytes if header_bytes < _MAX_HEADER_BYTES else 0)
+            )
+        header.pop("__metadata__", None)
+        tensors = [
+            StoredTensor(file, key, DTYPES.get(one["dtype"], one["dtype"]), tuple(one["shape"]))
+            for key, one in header.items()
+        ]
+        data_bytes = max((one["data_offsets"][1] for one in header.values()), default=0)
+    except (ValueError, LookupError, TypeError, AttributeError):
+        raise ModelError(f"{file} is not a safetensors file. {_COPY_AGAIN}") from None
+    size, expected = file.stat().st_size, 8 + header_bytes + data_bytes
+    if size != expected:
+        raise ModelError(f"{file} has {size} bytes instead of {expected}. Copy it again.")
+    return tensors
+
+
+def _pickled(file: Path) -> list[StoredTensor]:
+    try:
+        if zipfile.is_zipfile(file):
+            with zipfile.ZipFile(file) as archive:
+                (name,) = (one for one in archive.namelist() if one.endswith("/data.pkl"))
+                with archive.open(name) as opened:
+                    tensors = _ShapesOnly(opened, file).load()
+        else:  # before torch 1.6: a magic number, a version and the system's facts come first
+            with file.open("rb") as opened:
+                *_, tensors = (_ShapesOnly(opened, file).load() for _ in range(4))
+        return [StoredTensor(file, key, *facts) for key, facts in tensors.items()]
+    except (OSError, ModelError):
+        raise
+    except Exception:  # a broken pickle can raise anything
+        raise ModelError(f"{file} is not a whole PyTorch checkpoint. {_COPY_AGAIN}") from None
+
+
+class _ShapesOnly(pickle.Unpickler):
+    """Gives (dtype, shape) in each tensor's place. It imports nothing that a file names."""
+
+    def __init__(self, opened: IO[bytes], file: Path) -> None:
+        super().__init__(opened)
+        self._file = file
+
+    def find_class(self, module: str, name: str) -> Any:
+        match module, name:
+            case "collections", "OrderedDict":
+                return collections.OrderedDict
+            case "torch._utils", "_rebuild_tensor" | "_rebuild_tensor_v2":
+                return lambda dtype, offset, shape, *_: (dtype, tuple(shape))
+            case "torch._utils", "_rebuild_parameter":
+                return lambda tensor, *_: tensor
+            case "torch", _ if name.endswith("Storage"):
+                return _STORAGES.get(name, name)
+        raise ModelError(
+            f"{self._file} holds more than weights: it names {f'{module}.{name}'[:80]!r}, and "
+            "loading that could run code. Use a checkpoint in safetensors files."
+        )
+
+    def persistent_load(self, pid: Any) -> Any:
+        return pid[1]  # the storage's class

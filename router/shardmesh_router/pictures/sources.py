@@ -1,0 +1,121 @@
+"""From a chat's picture parts to files that are known to decode."""
+
+import asyncio
+import base64
+import binascii
+import hashlib
+import urllib.parse
+from collections.abc import Collection
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING, NamedTuple
+
+from shardmesh_router.errors import Invalid, Overloaded
+from shardmesh_router.request import MAX_PICTURE_REQUEST_BYTES
+
+if TYPE_CHECKING:  # most routers never fetch, and start sooner without it
+    import httpx2
+
+_FETCH_SECONDS = 10
+_WAIT_SECONDS = 60
+_REDIRECTS = 3
+# A small file can decode to hundreds of megabytes, so few are read at once.
+_REQUESTS_AT_ONCE = 16
+_DECODERS = ThreadPoolExecutor(2)
+
+
+class Picture(NamedTuple):
+    data: bytes
+    digest: bytes
+    width: int  # upright
+    height: int
+
+
+class PictureSources:
+    def __init__(self, allowed_hosts: Collection[str] = ()) -> None:
+        """Each host is a name or an address, with a port if only that one is allowed."""
+        self._allowed = {host.lower() for host in allowed_hosts}
+        self._turns = asyncio.Semaphore(_REQUESTS_AT_ONCE)
+
+    async def load(self, given: dict[str, str | bytes]) -> list[Picture]:
+        """`given` has a URL or a file's bytes, by the name of its field."""
+        if not given:
+            return []
+        try:
+            async with asyncio.timeout(_WAIT_SECONDS):
+                await self._turns.acquire()
+        except TimeoutError:
+            raise Overloaded("Too many pictures wait to be read. Try again later.") from None
+        try:
+            pictures, room = [], MAX_PICTURE_REQUEST_BYTES
+            for field, source in given.items():
+                if isinstance(source, str) and source[:5].lower() != "data:":
+                    source = await self._fetch(source, field, room)
+                loop = asyncio.get_running_loop()
+                pictures.append(await loop.run_in_executor(_DECODERS, _checked, source, field))
+                room -= len(pictures[-1].data)
+            return pictures
+        finally:
+            self._turns.release()
+
+    async def _fetch(self, url: str, field: str, room: int) -> bytes:
+        """Errors leave the URL out, since it may hold a signature."""
+        import httpx2
+
+        try:
+            target = self._permitted(httpx2.URL(url), field)
+            plain = {"Accept-Encoding": "identity"}
+            async with asyncio.timeout(_FETCH_SECONDS), httpx2.AsyncClient(headers=plain) as client:
+                for _ in range(_REDIRECTS + 1):
+                    async with client.stream("GET", target, timeout=None) as reply:
+                        if reply.next_request:
+                            target = self._permitted(reply.next_request.url, field)
+                            continue
+                        if reply.status_code != 200:
+                            raise Invalid(f"Its host answered {reply.status_code}.", field)
+                        data = bytearray()
+                        async for part in reply.aiter_raw():
+                            data += part
+                            if len(data) > room:
+                                most = f"{MAX_PICTURE_REQUEST_BYTES >> 20} MiB"
+                                raise Invalid(f"A request's pictures may have {most}.", field)
+                        return bytes(data)
+        except TimeoutError:
+            raise Invalid(f"Its host did not send it within {_FETCH_SECONDS} s.", field) from None
+        except (httpx2.HTTPError, httpx2.InvalidURL, ValueError) as error:
+            cause = type(error).__name__
+            raise Invalid(f"It cannot be fetched ({cause}). Check the URL.", field) from None
+        raise Invalid(f"It redirects more than {_REDIRECTS} times.", field)
+
+    def _permitted(self, url: "httpx2.URL", field: str) -> "httpx2.URL":
+        port = url.port or {"http": 80, "https": 443}.get(url.scheme)
+        host = f"[{url.host}]" if ":" in url.host else url.host
+        if url.scheme not in ("http", "https") or not self._allowed & {host, f"{host}:{port}"}:
+            raise Invalid(
+                "Send it as a data URL. Other URLs must be http or https, on a host in the "
+                "router's --allowed-media-domains.",
+                field,
+            )
+        return url
+
+
+def _checked(source: str | bytes, field: str) -> Picture:
+    from shardmesh_common.pictures import BadPicture, decode_picture
+
+    data = source if isinstance(source, bytes) else _from_data_url(source, field)
+    try:
+        return Picture(data, hashlib.sha256(data).digest(), *decode_picture(data).size)
+    except BadPicture as error:
+        raise Invalid(str(error), field) from None
+
+
+def _from_data_url(url: str, field: str) -> bytes:
+    """The type that it names is not trusted. Line breaks, either alphabet and no padding pass."""
+    head, _, text = url.partition(",")
+    data = urllib.parse.unquote_to_bytes(text)
+    if not head.lower().endswith(";base64"):
+        return data
+    letters = data.translate(bytes.maketrans(b"-_", b"+/"), b" \t\r\n=")
+    try:
+        return base64.b64decode(letters + b"=" * (-len(letters) % 4), validate=True)
+    except binascii.Error:
+        raise Invalid("Its data is not valid base64.", field) from None

@@ -1,0 +1,31 @@
+"""Warns when tensor parallelism crosses a link that is too slow for it."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+
+from shardmesh_common.wording import listed
+from shardmesh_models.memory import weight_bytes
+from shardmesh_models.sharding import Shard
+from shardmesh_protos.v1.membership_pb2 import TrialPassed
+
+
+def advice(shard: Shard, trial: TrialPassed, hosts: Sequence[str]) -> str | None:
+    """`hosts` has that of each of the group's ranks. A token takes as long as reading weights."""
+    if not trial.memory_bytes_per_second:
+        return None
+    model, exchanges = shard.model, 2 * len(shard.layers)
+    waiting = exchanges * trial.latency_seconds
+    used = model.experts.chosen / model.experts.number if model.experts else 1
+    working = used * weight_bytes(shard, 2) / trial.memory_bytes_per_second
+    # The most ranks to a stage that leave every stage within one host.
+    shards = math.gcd(*Counter(hosts).values())
+    if waiting <= working or len(hosts) // shards > len(model.layers):
+        return None
+    return (
+        f"Tensor parallelism across {listed(sorted(set(hosts)), 4)} will spend about "
+        f"{min(0.99, waiting / (waiting + working)):.0%} of each token waiting: an all-reduce "
+        f"takes {1e3 * trial.latency_seconds:.2f} ms there, and a token needs {exchanges}. Use "
+        f"--tensor-parallel-size {shards} --pipeline-parallel-size {len(hosts) // shards}, "
+        "with which a token crosses the link once for each stage."
+    )

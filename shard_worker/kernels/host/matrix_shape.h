@@ -1,0 +1,20 @@
+// How many panels a matrix takes, and how large they are.
+#pragma once
+
+#include "../kernels.h"
+
+namespace shardmesh {
+
+// `matrix` has all but its memory and these two sizes.
+inline void size_panels(Matrix& matrix, int64_t lanes) {
+  const int64_t pair_outputs = lanes * (matrix.gated ? 2 : 4);  // products take panels in pairs
+  matrix.panel_count = 2 * ((matrix.outputs + pair_outputs - 1) / pair_outputs);
+  int64_t column_bytes = matrix.inputs * (matrix.type == WeightType::float32 ? 4 : 2);
+  if (matrix.type == WeightType::four_bit)
+    column_bytes = matrix.inputs / 2 + matrix.inputs / matrix.group * 4;
+  if (matrix.type == WeightType::eight_bit)
+    column_bytes = 4 + (matrix.inputs + kEightBitGroup - 1) / kEightBitGroup * kEightBitGroup;
+  matrix.panel_bytes = 2 * lanes * column_bytes;
+}
+
+}  // namespace shardmesh

@@ -1,0 +1,90 @@
+// 8-bit weights, with integer dot products. A panel holds its columns' scales, and then a lane of
+// 32 bits for each column and four inputs. A row's inputs are rounded to 8 bits too, in groups with
+// a scale each, because a few of them are hundreds of times the size of the others.
+#pragma once
+
+#include "simd.h"
+
+namespace shardmesh {
+namespace {
+
+constexpr int kWordsPerGroup = kEightBitGroup / 4;
+
+struct RoundedInputs {
+  int32_t words[kWordsPerGroup];
+  int32_t start;  // takes the weights' offset out of a sum
+  float scale;
+};
+
+void pack_eight_bit_column(const Matrix& matrix, int64_t panel, int half, int lane,
+                           const float* weights) {
+  float largest = 0;
+  for (int64_t k = 0; k < matrix.inputs; ++k)
+    largest = __builtin_fabsf(weights[k]) > largest ? __builtin_fabsf(weights[k]) : largest;
+  char* at = panel_start(matrix, panel) + (half * kLanes + lane) * 4;
+  store(at, largest / 127);
+  const float factor = largest > 0 ? 127 / largest : 0;
+  for (int64_t k = 0; k < divide_up(matrix.inputs, kEightBitGroup) * kEightBitGroup; ++k) {
+    const int code = k < matrix.inputs ? __builtin_lrintf(weights[k] * factor) : 0;
+    at[(1 + k / 4) * 2 * sizeof(Ints) + k % 4] = code + (has_offset_dots() ? 128 : 0);
+  }
+}
+
+// Writes one for each group, `stride` apart.
+void round_row(const float* x, int64_t inputs, RoundedInputs* out, int64_t stride) {
+  typedef int8_t Codes __attribute__((vector_size(kLanes)));
+  constexpr int kVectors = kEightBitGroup / kLanes;
+  for (int64_t first = 0; first < inputs; first += kEightBitGroup, out += stride) {
+    Vec values[kVectors], sizes = {};
+    for (int v = 0; v < kVectors; ++v) {
+      values[v] = load_up_to(x + first + v * kLanes, inputs - first - v * kLanes);
+      sizes = maximum(maximum(values[v], -values[v]), sizes);
+    }
+    const float largest = largest_lane(sizes), factor = largest > 1e-30f ? 127 / largest : 0;
+    Vec total = {};
+    for (int v = 0; v < kVectors; ++v) {
+      const Vec rounded = (values[v] * factor + kRounder) - kRounder;
+      total += rounded;
+      const Codes codes = __builtin_convertvector(__builtin_convertvector(rounded, Ints), Codes);
+      store(reinterpret_cast<char*>(out->words) + v * kLanes, codes);
+    }
+    out->start = has_offset_dots() ? -128 * int32_t(sum_of(total)) : 0;
+    out->scale = largest / 127;
+  }
+}
+
+// `x` is [group][Rows].
+template <int Rows, bool Offset>
+SHARDMESH_INLINE void add_eight_bit_products(const Matrix& matrix, int64_t panel,
+                                             const RoundedInputs* x, int64_t ahead,
+                                             Vec (&sums)[Rows][2]) {
+  const char* const scales = panel_start(matrix, panel);
+  const char* at = scales + 2 * sizeof(Vec);
+  for (int64_t first = 0; first < matrix.inputs; first += kEightBitGroup, x += Rows) {
+    Ints dots[Rows][2];
+    SHARDMESH_UNROLL
+    for (int row = 0; row < Rows; ++row) dots[row][0] = dots[row][1] = x[row].start - Ints{};
+    SHARDMESH_UNROLL
+    for (int word = 0; word < kWordsPerGroup; ++word, at += 2 * sizeof(Ints)) {
+      for (int line = 0; line < 2 * 4 * kLanes; line += kCacheLine) fetch(at + ahead + line);
+      const Ints weights[] = {load<Ints>(at), load<Ints>(at + sizeof(Ints))};
+      SHARDMESH_UNROLL
+      for (int row = 0; row < Rows; ++row) {
+        const Ints inputs = x[row].words[word] - Ints{};
+        for (int half = 0; half < 2; ++half)
+          dots[row][half] = add_dots<Offset>(dots[row][half], weights[half], inputs);
+      }
+    }
+    SHARDMESH_UNROLL
+    for (int row = 0; row < Rows; ++row)
+      for (int half = 0; half < 2; ++half)
+        sums[row][half] = multiply_add(__builtin_convertvector(dots[row][half], Vec),
+                                       splat(x[row].scale), sums[row][half]);
+  }
+  SHARDMESH_UNROLL
+  for (int row = 0; row < Rows; ++row)
+    for (int half = 0; half < 2; ++half) sums[row][half] *= load(scales + half * sizeof(Vec));
+}
+
+}  // namespace
+}  // namespace shardmesh

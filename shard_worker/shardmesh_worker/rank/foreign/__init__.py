@@ -1,0 +1,1 @@
+"""Decoders that are not built in: transformers' own class, over our paged cache."""

@@ -1,0 +1,104 @@
+"""Builds a rank's slice of the model: our own decoder, or transformers'."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+
+from shardmesh_models.checkpoint import dtype_of, read_checkpoint
+from shardmesh_models.family_config import named_dtype
+from shardmesh_models.foreign import Foreign, read_model
+from shardmesh_models.sharding import Shard
+from shardmesh_models.stages import stage_layers
+from shardmesh_protos.v1.membership_pb2 import Assignment, RankSettings
+from shardmesh_worker.backends.choice import choose_backend
+from shardmesh_worker.backends.interface import HostBackend
+from shardmesh_worker.backends.reference import ReferenceBackend
+from shardmesh_worker.progress import Progress
+from shardmesh_worker.rank.decoder import Decoder, Model
+from shardmesh_worker.rank.stage import Stage
+from shardmesh_worker.rank.weights import RandomWeights, Report, StoredWeights, WeightReader
+
+if TYPE_CHECKING:  # they need Triton, or transformers, which takes seconds to import
+    from shardmesh_worker.backends.cuda.backend import CudaBackend
+    from shardmesh_worker.rank.sight import Eyes
+
+
+class Loaded(NamedTuple):
+    model: Model[Any]
+    backend: "HostBackend[Any] | CudaBackend"
+    weight_bytes: int
+    eyes: "Eyes | None" = None
+    rehearse: Callable[[], None] = lambda: None  # once every rank has loaded
+
+
+class Loader:
+    def __init__(
+        self,
+        place: Assignment,
+        stage: Stage,
+        device: torch.device,
+        threads: int,
+        progress: Progress,
+    ) -> None:
+        self._settings = place.settings
+        self._config = json.loads(place.config_json)
+        self._stage = stage
+        self._device = device
+        self._threads = threads
+        self._progress = progress
+
+    def load(self, folder: Path | None, report: Report) -> Loaded:
+        """Without a folder, the weights are random."""
+        settings, group = self._settings, self._stage.group
+        model = read_model(self._config, settings.max_length)
+        if (dtype := settings.dtype) == "auto":
+            stored = read_checkpoint(folder, model) if folder else None
+            dtype = dtype_of(stored, model) if stored else named_dtype(self._config)
+        if isinstance(model, Foreign):
+            return self._foreign(model, folder, dtype)
+
+        counts = settings.stage_layers or [len(model.layers)]
+        layers = stage_layers(model, len(counts), counts)[self._stage.index]
+        shard = Shard(model, group.rank, group.size, layers)
+        backend = self._backend(settings, dtype)
+        reader = (
+            StoredWeights(shard, folder, dtype, report)
+            if folder
+            else RandomWeights(shard, dtype, self._device, report)
+        )
+        decoder: Decoder[Any] = Decoder(shard, reader, backend, group, self._progress)
+        eyes = self._eyes(decoder, reader) if shard.sees_pictures else None
+        return Loaded(decoder, backend, reader.bytes_read, eyes)
+
+    def _eyes(self, decoder: Decoder[Any], reader: WeightReader) -> "Eyes":
+        from shardmesh_worker.rank import sight, towers
+
+        like = torch.as_tensor(decoder.backend.from_tensor(torch.zeros(1)))
+        parts = self._config, reader, like, self._progress, self._threads
+        if decoder.cross_layers:
+            return sight.CrossEyes(towers.MllamaTower(*parts), decoder)
+        return sight.TileEyes(towers.TileTower(*parts), decoder)
+
+    def _foreign(self, facts: Foreign, folder: Path | None, dtype: str) -> Loaded:
+        from shardmesh_worker.rank.foreign.model import ForeignModel
+
+        backend = self._backend(
+            RankSettings(backend="reference", dtype=self._settings.dtype), dtype
+        )
+        assert isinstance(backend, ReferenceBackend)
+        model = ForeignModel(
+            facts, self._config, folder, backend, self._stage.group, self._progress
+        )
+        return Loaded(model, backend, model.bytes_held, rehearse=model.rehearse)
+
+    def _backend(self, settings: RankSettings, dtype: str) -> "HostBackend[Any] | CudaBackend":
+        def all_agree(vote: bool) -> bool:
+            votes = self._stage.everyone.all_gather(torch.tensor([int(vote)], device=self._device))
+            return bool(votes.all())
+
+        return choose_backend(
+            settings, self._device, getattr(torch, dtype), self._threads, all_agree
+        )

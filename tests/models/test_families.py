@@ -1,0 +1,156 @@
+"""Each family's slices against transformers, on the back ends that run on a CPU."""
+
+import json
+import os
+import pickle
+from pathlib import Path
+
+import pytest
+import torch
+from huggingface_hub import snapshot_download
+from safetensors.torch import load_file
+
+from shardmesh_models import families
+from shardmesh_models.architecture import Architecture
+from shardmesh_models.checkpoint import read_checkpoint
+from shardmesh_models.errors import ModelError
+from shardmesh_models.json_files import read_object
+from shardmesh_models.memory import weight_bytes
+from shardmesh_models.sharding import Shard
+from shardmesh_worker.backends.cpu import CpuBackend
+from shardmesh_worker.backends.reference import ReferenceBackend
+from tests.support.families import FAMILIES, SHAPE, save_family
+from tests.support.quantized import save_quantized
+from tests.support.threads import (
+    STEPS,
+    assert_like_transformers,
+    decoder_of,
+    log_probabilities,
+    on_ranks,
+)
+
+BACKENDS = {
+    "cpu": lambda: CpuBackend(1),
+    "reference": lambda: ReferenceBackend(torch.device("cpu")),
+}
+
+
+def run(folder, shards=1, backend="cpu", steps=STEPS):
+    return on_ranks(
+        shards,
+        lambda group: log_probabilities(decoder_of(folder, BACKENDS[backend](), group), steps),
+    )
+
+
+def architecture(folder):
+    return Architecture.from_config(read_object(folder / "config.json"))
+
+
+@pytest.fixture(scope="module", params=FAMILIES)
+def family(request, tmp_path_factory):
+    return request.param, save_family(tmp_path_factory.mktemp(request.param), request.param)
+
+
+def test_every_family_has_a_case():
+    assert set(families.FAMILIES) - set(FAMILIES) == {"mllama_text_model"}  # tested with pictures
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("shards", [1, 3])
+def test_prefill_and_decode_match_transformers(family, shards, backend):
+    assert_like_transformers(family[1], run(family[1], shards, backend))
+
+
+def test_chunks_and_company_change_no_bit(family):
+    for ours, again in zip(run(family[1]), run(family[1], steps=[(1, 1)] * 26), strict=True):
+        assert torch.equal(ours[:26], again)
+
+
+def test_a_config_in_the_old_words_is_the_same_model(family):
+    """The settings as they were given, without the defaults and lists that transformers adds."""
+    name, folder = family
+    own_words = families.FAMILIES[name].spells
+    old = {own_words.get(key, key): value for key, value in SHAPE.items()} | FAMILIES[name]
+    assert Architecture.from_config(old | {"model_type": name}) == architecture(folder)
+
+
+def test_the_plan_counts_every_stored_weight(family):
+    stored = sum(one.nbytes for one in load_file(family[1] / "model.safetensors").values())
+    assert weight_bytes(Shard(architecture(family[1]), 0, 1), 2) == stored
+
+
+def test_long_rope_factors_come_with_a_longer_context(tmp_path):
+    config = read_object(save_family(tmp_path, "phi3") / "config.json")
+    short, long = (Architecture.from_config(config, length) for length in (None, 129))
+    assert (short.context_length, long.context_length) == (128, 512)
+    assert [model.layers[0].attention.rope.frequencies[0] for model in (short, long)] == [1, 0.5]
+
+
+@pytest.mark.parametrize("form", ["one file", "two files", "before torch 1.6"])
+def test_bin_checkpoints_without_their_prefix(tmp_path, form):
+    expected = run(save_family(tmp_path, "opt"), 2)
+    weights = load_file(tmp_path / "model.safetensors")
+    (tmp_path / "model.safetensors").unlink()
+    files = ["a.bin", "b.bin"] if form == "two files" else ["pytorch_model.bin"]
+    places = {name: files[index % len(files)] for index, name in enumerate(weights)}
+    for file in files:
+        mine = {
+            name.removeprefix("model."): weights[name] for name in weights if places[name] == file
+        }
+        torch.save(mine, tmp_path / file, _use_new_zipfile_serialization=form != "before torch 1.6")
+    if len(files) > 1:
+        (tmp_path / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": places}))
+    assert all(map(torch.equal, run(tmp_path, 2), expected))
+
+
+def test_a_bin_file_that_would_run_code_is_refused(model_copy):
+    class Call:
+        def __reduce__(self):
+            return os.mkdir, (str(model_copy / "made"),)
+
+    (model_copy / "model.safetensors").unlink()
+    file = model_copy / "pytorch_model.bin"
+    for write in (
+        lambda: torch.save({"a": Call()}, file),
+        lambda: file.write_bytes(pickle.dumps(Call())),
+    ):
+        write()
+        with pytest.raises(ModelError, match=r"more than weights: it names 'posix\.mkdir'"):
+            read_checkpoint(model_copy, architecture(model_copy))
+    assert not (model_copy / "made").exists()
+    torch.save({"a": torch.zeros(1000)}, file)
+    os.truncate(file, 2000)
+    with pytest.raises(ModelError, match="not a whole PyTorch checkpoint"):
+        read_checkpoint(model_copy, architecture(model_copy))
+
+
+@pytest.mark.parametrize(
+    ("model_type", "method", "group_size", "settings"),
+    [
+        ("qwen2", "awq", 32, {}),
+        ("cohere", "awq", 16, {"version": "GEMM"}),
+        ("mixtral", "awq", 32, {}),
+        ("llama", "gptq", 32, {"order": "shared"}),
+        ("phi3", "gptq", 32, {"order": "shared", "checkpoint_format": "gptq_v2"}),
+        ("mistral", "gptq", 16, {"order": "own"}),
+        ("opt", "gptq", -1, {}),
+    ],
+    ids=str,
+)
+def test_four_bit_checkpoints_match_their_widened_weights(
+    tmp_path, model_type, method, group_size, settings
+):
+    width = {"ffn_dim" if model_type == "opt" else "intermediate_size": 128}
+    source = save_family(tmp_path / "source", model_type, **width)
+    packed, wide = save_quantized(source, tmp_path, method, group_size, **settings)
+    for shards, backend in [(1, "cpu"), (3, "cpu"), (3, "reference")]:
+        assert_like_transformers(wide, run(packed, shards, backend))
+    if group_size > 0:
+        shares = [Shard(architecture(packed), rank, 3).mlp(128) for rank in range(3)]
+        assert all(share.start % group_size == 0 for share in shares)
+
+
+@pytest.mark.parametrize("name", ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-360M-Instruct"])
+def test_real_weights(name):
+    folder = Path(snapshot_download(name, allow_patterns=["config.json", "model.safetensors"]))
+    assert_like_transformers(folder, run(folder, 3))

@@ -1,0 +1,8 @@
+from shardmesh_models.architecture import Attention
+from shardmesh_models.rope import Rope
+
+
+def attention_of(size, window=0, turned=None, cap=0):
+    """Llama's, unless told otherwise. A rope that turns only some dimensions also scales them."""
+    frequencies = tuple(10_000 ** (-pair / size) for pair in range(0, turned or size, 2))
+    return Attention(Rope(frequencies, 1.25 if turned else 1), size**-0.5, window, cap)
