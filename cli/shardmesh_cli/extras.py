@@ -7,7 +7,6 @@ from shardmesh_common.errors import OperatorError
 _MODULES = {
     "router": {
         "PIL",
-        "httpx2",
         "fastapi",
         "grpc_reflection",
         "jinja2",

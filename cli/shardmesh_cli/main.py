@@ -10,6 +10,7 @@ from cyclopts import App, Parameter
 
 from shardmesh import ShardmeshError
 from shardmesh_cli.batch.command import batch
+from shardmesh_cli.bench.command import bench
 from shardmesh_cli.chat import chat
 from shardmesh_cli.doctor import doctor
 from shardmesh_cli.fallbacks import fill_from_environment_and_file
@@ -35,6 +36,7 @@ _COMMANDS: list[Callable[..., None]] = [
     plan,
     chat,
     batch,
+    bench,
 ]
 
 

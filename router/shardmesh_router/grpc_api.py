@@ -95,7 +95,7 @@ class InferenceService(InferenceServicer):
         """Check the caller's key, and report errors to it."""
         headers = {k: value for k, value in context.invocation_metadata() if isinstance(value, str)}
         if (size := request.ByteSize()) > (most := self._engine.most_request_bytes):
-            words = f"The request is over the limit of {most >> 20} MiB."
+            words = f"Received message larger than max ({size} vs. {most})"  # as gRPC would say
             await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, words)
         try:
             yield Caller(headers, self._access.client_of(headers), size)

@@ -16,6 +16,10 @@ from shardmesh_scheduler.request import Request
 from shardmesh_scheduler.timesheet import RankTime, Timesheet
 
 MAX_WAITING = 4096
+# On CPU, each step's messages take a core from the ranks for a millisecond or more. So quick passes
+# share a step, for as long as a reader would not notice and a new request hardly waits.
+MOST_PASSES = 8
+_STEP_SECONDS = 0.05
 
 
 @dataclass
@@ -24,6 +28,7 @@ class _SentStep:
     plan: Plan
     times: dict[Rank, RankTime] = field(default_factory=dict)  # of the ranks that have confirmed it
     tokens: list[SampledToken] = field(default_factory=list)
+    counts: list[int] = field(default_factory=list)
     prompt_scores: dict[int, PromptScores] = field(default_factory=dict)
 
 
@@ -39,6 +44,7 @@ class Group:
         self._traces_steps = traces_steps
         self._in_flight: deque[_SentStep] = deque()
         self._steps_sent = 0
+        self._passes = 1
         self._by_client: Counter[int] = Counter()
         self._grammars = Grammars(ranks[-len(ranks) // limits.stages])
         self._stages = limits.stages
@@ -92,7 +98,7 @@ class Group:
 
     def send_steps(self) -> None:
         # One for each stage, and one that waits, so that ranks never idle for a round trip.
-        while len(self._in_flight) <= self._stages and (plan := self.planner.plan()):
+        while len(self._in_flight) <= self._stages and (plan := self.planner.plan(self._passes)):
             self._steps_sent += 1
             self._in_flight.append(_SentStep(self._steps_sent, plan))
             message = self._step_message(plan)
@@ -105,6 +111,7 @@ class Group:
                 spent = result.compute_seconds, result.wait_seconds
                 step.times[rank] = RankTime(*spent, time.time_ns())
                 step.tokens += result.tokens
+                step.counts += result.counts
                 step.prompt_scores.update(result.prompt_scores)
         while self._in_flight and len(self._in_flight[0].times) == len(self.ranks):
             step = self._in_flight.popleft()
@@ -113,7 +120,7 @@ class Group:
             for sequence_id in step.prompt_scores.keys() & self.requests.keys():
                 self.requests[sequence_id].add_scores(step.prompt_scores[sequence_id])
             token_ids = [token.token_id for token in step.tokens]
-            for sequence, row, finish in self.planner.apply(step.plan, token_ids):
+            for sequence, row, finish in self.planner.apply(step.plan, token_ids, step.counts):
                 self.requests[sequence.id].deliver(step.tokens[row], finish)
                 if finish:
                     del self.requests[sequence.id]
@@ -125,6 +132,8 @@ class Group:
             if request := self.requests.get(sequence.id):
                 request.trace.first_step_confirmed()
         self.timesheet.add(step.times)
+        seconds = max(one.compute + one.wait for one in step.times.values()) / step.plan.passes
+        self._passes = max(1, int(_STEP_SECONDS / (seconds or _STEP_SECONDS)))
         if self._traces_steps:
             requests = (self.requests.get(chunk.sequence.id) for chunk in step.plan.chunks)
             spans = [request.trace.span for request in requests if request]
@@ -139,7 +148,7 @@ class Group:
     def _step_message(self, plan: Plan) -> pb.JoinRankResponse:
         message = pb.JoinRankResponse()
         step = message.step
-        step.epoch, step.number = self.epoch, self._steps_sent
+        step.epoch, step.number, step.passes = self.epoch, self._steps_sent, plan.passes
         step.released_ids.extend(plan.released_ids)
         for released in plan.released_ids:
             if preempted := self.requests.get(released):  # one that has ended is gone from there

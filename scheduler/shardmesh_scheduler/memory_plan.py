@@ -137,7 +137,8 @@ class MemoryPlan:
             if fits([rank.device] * shards * stages):
                 found.append(f"use --tensor-parallel-size {shards}{hosts}")
                 break
-        for more in range(stages + 1, min(len(self.model.layers), _MOST_STAGES) + 1):
+        wants_stages = stages > 1 or not found
+        for more in range(stages + 1, wants_stages * min(len(self.model.layers), _MOST_STAGES) + 1):
             devices = [rank.device] * rank.shard.size * more
             if fits(devices, pipeline_parallel_size=more, pipeline_layers=None):
                 found.append(f"use --pipeline-parallel-size {more}{hosts}")
@@ -152,7 +153,7 @@ class MemoryPlan:
         is_plain = settings.backend == "reference" or not device.has_cpu_kernels
         is_wide = dtype in ("float32", "float") or (device.kind == "cpu" and is_plain)
         value_bytes = 4 if is_wide else 2
-        weights = memory.weight_bytes(shard, value_bytes)
+        weights = memory.weight_bytes(shard, value_bytes, in_int8=settings.quantization == "int8")
         if shard.sees_pictures and (vision := self.model.vision):
             weights += vision.tower_values * (4 if device.kind == "cpu" else value_bytes)
         needed = memory.kv_bytes(shard.kv_block_bytes, self.needed_tokens)

@@ -70,6 +70,7 @@ class Request:
             sampling=self._sampling,
             grammar_id=self.grammar_id,
             pictures=self._pictures,
+            max_length=self.sequence.max_length,
         )
 
     def add_scores(self, scores: PromptScores) -> None:

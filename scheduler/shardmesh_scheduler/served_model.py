@@ -22,6 +22,7 @@ from shardmesh_protos.v1.membership_pb2 import ModelSource, RankSettings
 from shardmesh_scheduler.settings import EngineSettings
 
 _log = logging.getLogger(__name__)
+_MOST_PADDING_TOKENS = 512
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,7 @@ def checked_model(config: dict[str, Any], settings: EngineSettings) -> Model:
         )
     stored = model.quantization if isinstance(model, Architecture) else None
     asked = (settings.quantization or "").partition("_")[0]
-    if asked and asked != (stored and stored.method):
+    if asked and asked != (stored.method if stored else "int8"):
         raise OperatorError(
             f"--quantization {settings.quantization} does not match this checkpoint, which is "
             f"{stored.method.upper() if stored else 'not quantized'}. Leave the flag out."
@@ -67,10 +68,10 @@ def checked_model(config: dict[str, Any], settings: EngineSettings) -> Model:
     if isinstance(model, Architecture):
         check_shard_count(model, settings.tensor_parallel_size)
         stages_of(model, settings)
-    elif settings.pipeline_parallel_size > 1:
+    elif settings.pipeline_parallel_size > 1 or asked or settings.speculation():
         raise ModelError(
-            f"bad-layout: a pipeline needs the built-in decoder, and {model.why}. "
-            f"Serve {model.name} without --pipeline-parallel-size."
+            "Pipelines, quantization and speculative decoding need the built-in decoder, and "
+            f"{model.why}. Serve {model.name} without their flags."
         )
     return model
 
@@ -110,16 +111,9 @@ def describe_model(name: str, settings: EngineSettings) -> ServedModel:
         reasoning_parser=settings.reasoning_parser,
         pictures=_picture_card(architecture, config),
     )
-    dummy_weights = settings.load_format == "dummy"
-    downloads = source.commit and not dummy_weights
-    model_source = ModelSource(
-        location=source.location,
-        commit=source.commit,
-        weight_files=weight_files(source.folder, source.file_names) if downloads else [],
-        config_json=json.dumps(config),
-        dummy_weights=dummy_weights,
-        shards=settings.tensor_parallel_size,
-    )
+    model_source, speculation = _model_source(source, config, settings), settings.speculation()
+    if speculation and speculation.model:
+        model_source.draft.CopyFrom(_draft_source(speculation.model, model, settings))
     rank_settings = RankSettings(
         dtype={"half": "float16", "float": "float32"}.get(settings.dtype, settings.dtype),
         backend=settings.backend,
@@ -127,7 +121,10 @@ def describe_model(name: str, settings: EngineSettings) -> ServedModel:
         gpu_memory_utilization=settings.gpu_memory_utilization,
         min_kv_tokens=settings.max_model_len or BLOCK_TOKENS,
         max_kv_tokens=settings.most_kv_tokens(max_length),
-        dummy_weights=dummy_weights,
+        dummy_weights=model_source.dummy_weights,
+        int8=settings.quantization == "int8",
+        guesses=speculation.guesses if speculation else 0,
+        draft_config_json=model_source.draft.config_json,
         enforce_eager=settings.enforce_eager,
         max_length=min(max_length, 2**32 - 1),
         stage_layers=map(len, stages_of(architecture, settings) if architecture else ()),
@@ -135,6 +132,33 @@ def describe_model(name: str, settings: EngineSettings) -> ServedModel:
     return ServedModel(
         card, model_source, rank_settings, max_length, architecture, named_dtype(config)
     )
+
+
+def _model_source(source: Source, config: dict[str, Any], settings: EngineSettings) -> ModelSource:
+    dummy_weights = settings.load_format == "dummy"
+    downloads = source.commit and not dummy_weights
+    return ModelSource(
+        location=source.location,
+        commit=source.commit,
+        weight_files=weight_files(source.folder, source.file_names) if downloads else [],
+        config_json=json.dumps(config),
+        dummy_weights=dummy_weights,
+        shards=settings.tensor_parallel_size,
+    )
+
+
+def _draft_source(name: str, target: Model, settings: EngineSettings) -> ModelSource:
+    source = find_small_files(name, None)
+    draft = read_model(config := read_config(source))
+    if isinstance(draft, Foreign):
+        raise ModelError(f"--speculative-model must be of a built-in family, and {draft.why}.")
+    if abs(draft.vocab_size - target.vocab_size) > _MOST_PADDING_TOKENS:
+        raise ModelError(
+            f"--speculative-model has {draft.vocab_size} tokens, and the model "
+            f"{target.vocab_size}. Choose one with the same tokenizer."
+        )
+    check_shard_count(draft, settings.tensor_parallel_size)
+    return _model_source(source, config, settings)
 
 
 def _picture_card(model: Architecture | None, config: dict[str, Any]) -> PictureCard | None:

@@ -1,12 +1,18 @@
 """The engine flags. The command line takes its names and help from this class."""
 
+import json
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from shardmesh_common.errors import OperatorError, require_range
 from shardmesh_models.sharding import BLOCK_TOKENS, blocks_for
+
+
+class Speculation(NamedTuple):
+    guesses: int
+    model: str | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,8 +27,16 @@ class EngineSettings:
     """Copies of the model that serve starts, and that a scheduler expects at least. Also -dp."""
     dtype: Literal["auto", "bfloat16", "float16", "half", "float32", "float"] = "auto"
     """The weights' type in memory. auto keeps the checkpoint's, if the device has that type."""
-    quantization: Literal["awq", "awq_marlin", "gptq", "gptq_marlin"] | None = None
-    """A 4-bit checkpoint is known by its config, so this only makes sure that it is one."""
+    quantization: Literal["int8", "awq", "awq_marlin", "gptq", "gptq_marlin"] | None = None
+    """int8 rounds the weights as they load, on CPU. A 4-bit checkpoint needs no flag."""
+    speculative_method: Literal["ngram", "draft_model"] | None = None
+    """Guess tokens from the text so far, or with --speculative-model. Answers stay the same."""
+    speculative_model: str | None = None
+    """A smaller model with the same tokenizer, as a hub name or a folder."""
+    num_speculative_tokens: int | None = None
+    """The most tokens to guess at a time. Default: 7, or 4 with a model."""
+    speculative_config: str | None = None
+    """Those three as vLLM takes them: JSON with method, model and num_speculative_tokens."""
     load_format: Literal["auto", "safetensors", "dummy"] = "auto"
     """dummy serves the model's config with random weights, to measure speed and memory."""
     max_model_len: int | None = None
@@ -74,6 +88,28 @@ class EngineSettings:
             raise OperatorError("--seed must fit a signed 64-bit integer.")
         self.kv_cache_bytes()
         self.layer_counts()
+        if self.speculation() and self.pipeline_parallel_size > 1:
+            raise OperatorError("Speculative decoding cannot go with --pipeline-parallel-size.")
+
+    def speculation(self) -> Speculation | None:
+        try:
+            given = json.loads(self.speculative_config or "{}")
+            method = self.speculative_method or given.pop("method", None)
+        except (ValueError, TypeError, AttributeError):
+            raise OperatorError("--speculative-config must be a JSON object.") from None
+        model = self.speculative_model or given.pop("model", None)
+        count = given.pop("num_speculative_tokens", self.num_speculative_tokens)
+        if unknown := given.keys() - {"method", "model", "prompt_lookup_min", "prompt_lookup_max"}:
+            raise OperatorError(f"--speculative-config has {min(unknown)!r}. Leave it out.")
+        if (method, model, count) == (None, None, None):
+            return None
+        if (method, type(model)) not in [("ngram", type(None)), ("draft_model", str), (None, str)]:
+            raise OperatorError(
+                "Speculative decoding takes --speculative-method ngram, or a --speculative-model."
+            )
+        if count is not None and (type(count) is not int or not 1 <= count <= 11):
+            raise OperatorError("--num-speculative-tokens must be from 1 to 11.")
+        return Speculation(count or (4 if model else 7), model)
 
     @property
     def group_size(self) -> int:

@@ -42,6 +42,7 @@ class ModelCopy:
         self._busy = asyncio.Lock()
         self._share = 0.0
         self._is_servable = False
+        self._draft = ModelCopy(source.draft, None, report) if source.HasField("draft") else None
 
     async def inspect(self, *, with_hashes: bool) -> WeightsCopy:
         """Look at the files as they are now."""
@@ -59,6 +60,10 @@ class ModelCopy:
                 copy, sizes = await self._follow("reading", reading)
                 if with_hashes:
                     await self._add_hashes(copy, sizes)
+                if self._draft:
+                    if (draft := await self._draft.inspect(with_hashes=False)).error:
+                        return draft
+                    copy.draft_folder = draft.folder
                 return copy
             except ModelError as error:
                 return WeightsCopy(error=str(error))

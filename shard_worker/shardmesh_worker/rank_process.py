@@ -33,7 +33,6 @@ class RankSpec:
     generation: int
     device: str
     threads: int | None
-    weights_folder: str = ""  # filled in later, so that torch is imported during the download
 
 
 class RankProcess:

@@ -93,8 +93,8 @@ def test_a_bad_model_gets_a_message(model_copy):
     assert "There is no folder" in serve_refusal(model_copy / "missing")
     os.truncate(model_copy / "model.safetensors", 50_000)
     assert "has 50000 bytes instead of" in serve_refusal(model_copy)
-    edit_config(model_copy, model_type="gpt2")
-    assert "'gpt2' are not supported" in serve_refusal(model_copy)
+    edit_config(model_copy, model_type="t5", is_encoder_decoder=True)
+    assert "cannot be served: it has an encoder" in serve_refusal(model_copy)
 
 
 def test_a_broken_template_names_its_line(tied_model, tmp_path):

@@ -32,7 +32,7 @@ class Simulation:
         self._slots = {}
 
     def plan(self):
-        if len(self.in_flight) == 2 or not (plan := self.planner.plan()):
+        if len(self.in_flight) > self.limits.stages or not (plan := self.planner.plan(3)):
             return None
         assert sum(chunk.length for chunk in plan.chunks) <= self.limits.step_tokens
         assert len(plan.chunks) <= len(self.planner.running) <= self.limits.sequences
@@ -40,9 +40,12 @@ class Simulation:
             assert len(self.planner.running) == 1
         for released in plan.released_ids:
             del self.on_rank[released]
-        self.on_rank |= {one.id: (list(one.tokens), []) for one in plan.admitted}
-        sampled = [token for chunk in plan.chunks for token in self._compute(chunk)]
-        self.in_flight.append((plan, sampled))
+        self.on_rank |= {one.id: (list(one.tokens), [], len(one.tokens)) for one in plan.admitted}
+        sampled = [self._take_further(chunk, plan.passes) for chunk in plan.chunks]
+        counts = [
+            len(new) for new, chunk in zip(sampled, plan.chunks, strict=True) if chunk.samples
+        ]
+        self.in_flight.append((plan, [token for new in sampled for token in new], counts))
         return plan
 
     def apply(self):
@@ -58,9 +61,22 @@ class Simulation:
             self.apply()
         raise AssertionError("The planner goes round in circles")
 
-    def _compute(self, chunk):
-        tokens, blocks = self.on_rank[chunk.sequence.id]
+    def _take_further(self, chunk, passes):
+        """A decoding chunk gets any count of tokens that its blocks allow, even past its end."""
+        tokens, blocks, admitted = self.on_rank[chunk.sequence.id]
         blocks += chunk.new_blocks
+        if self.limits.stages > 1:
+            assert chunk.sequence.tokens[chunk.start] == tokens[chunk.start]
+        new = self._compute(chunk) if chunk.start < admitted else []
+        most = passes * (1 + len(tokens) % (1 + self.limits.guesses))
+        while (new or chunk.start >= admitted) and len(new) < most:
+            if len(tokens) >= min(len(blocks) * BLOCK_TOKENS + 1, chunk.sequence.max_length):
+                break
+            new += self._compute(chunk._replace(start=len(tokens) - 1, length=1))
+        return new
+
+    def _compute(self, chunk):
+        tokens, blocks, _ = self.on_rank[chunk.sequence.id]
         assert all(0 <= block < self.limits.kv_blocks for block in blocks)
         end = chunk.start + chunk.length
         slots = [(blocks[at // BLOCK_TOKENS], at % BLOCK_TOKENS) for at in range(end)]
@@ -96,6 +112,7 @@ def simulate(seed):
         sequences=chance.randint(1, 8),
         step_tokens=chance.choice([1, 5, 16, 70]),
         prefix_caching=chance.random() < 0.8,
+        **chance.choice([{}, {"stages": 3}, {"passes": 8}, {"passes": 2, "guesses": 7}]),
     )
     simulation, requests, cancelled = Simulation(limits), {}, set()
     planner = simulation.planner

@@ -468,6 +468,7 @@ class WeightsCopy(_message.Message):
     HASHES_FIELD_NUMBER: _builtins.int
     DAMAGED_FIELD_NUMBER: _builtins.int
     REFUSAL_FIELD_NUMBER: _builtins.int
+    DRAFT_FOLDER_FIELD_NUMBER: _builtins.int
     folder: _builtins.str
     """Where it is."""
     error: _builtins.str
@@ -478,6 +479,8 @@ class WeightsCopy(_message.Message):
     """The checkpoint's type."""
     refusal: _builtins.str
     """Why no copy of this model could be served. If set, nothing else is."""
+    draft_folder: _builtins.str
+    """Where the model that guesses is. Its copies may differ, since guesses are checked."""
     @_builtins.property
     def hashes(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """The SHA-256 of each file, by name, if that was asked for."""
@@ -496,10 +499,11 @@ class WeightsCopy(_message.Message):
         hashes: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         damaged: _abc.Iterable[_builtins.str] | None = ...,
         refusal: _builtins.str = ...,
+        draft_folder: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["damaged", b"damaged", "dtype", b"dtype", "error", b"error", "folder", b"folder", "hashes", b"hashes", "identity", b"identity", "refusal", b"refusal"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["damaged", b"damaged", "draft_folder", b"draft_folder", "dtype", b"dtype", "error", b"error", "folder", b"folder", "hashes", b"hashes", "identity", b"identity", "refusal", b"refusal"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

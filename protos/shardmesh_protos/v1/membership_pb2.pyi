@@ -448,6 +448,7 @@ class ModelSource(_message.Message):
     CONFIG_JSON_FIELD_NUMBER: _builtins.int
     DUMMY_WEIGHTS_FIELD_NUMBER: _builtins.int
     SHARDS_FIELD_NUMBER: _builtins.int
+    DRAFT_FIELD_NUMBER: _builtins.int
     location: _builtins.str
     """A hub name, or the absolute path of a folder."""
     commit: _builtins.str
@@ -462,6 +463,10 @@ class ModelSource(_message.Message):
     def weight_files(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The weight files to download from the hub."""
 
+    @_builtins.property
+    def draft(self) -> Global___ModelSource:
+        """The model that guesses, if there is one."""
+
     def __init__(
         self,
         *,
@@ -471,10 +476,11 @@ class ModelSource(_message.Message):
         config_json: _builtins.str = ...,
         dummy_weights: _builtins.bool = ...,
         shards: _builtins.int = ...,
+        draft: Global___ModelSource | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["draft", b"draft"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["commit", b"commit", "config_json", b"config_json", "dummy_weights", b"dummy_weights", "location", b"location", "shards", b"shards", "weight_files", b"weight_files"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["commit", b"commit", "config_json", b"config_json", "draft", b"draft", "dummy_weights", b"dummy_weights", "location", b"location", "shards", b"shards", "weight_files", b"weight_files"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -678,8 +684,6 @@ class JoinRankResponse(_message.Message):
     LOAD_FIELD_NUMBER: _builtins.int
     WARM_UP_FIELD_NUMBER: _builtins.int
     GRAMMAR_FIELD_NUMBER: _builtins.int
-    load: _builtins.str
-    """The second message: the folder of the weights, which have been compared."""
     @_builtins.property
     def assignment(self) -> Global___Assignment:
         """The first message, sent once the group's hosts have passed their checks."""
@@ -687,6 +691,10 @@ class JoinRankResponse(_message.Message):
     @_builtins.property
     def step(self) -> Global___Step:
         """Work to do, in order. The next step may arrive while this one runs."""
+
+    @_builtins.property
+    def load(self) -> _hosts_pb2.WeightsCopy:
+        """The second message: its host's weights, which have been compared."""
 
     @_builtins.property
     def warm_up(self) -> Global___WarmUp:
@@ -701,7 +709,7 @@ class JoinRankResponse(_message.Message):
         *,
         assignment: Global___Assignment | None = ...,
         step: Global___Step | None = ...,
-        load: _builtins.str = ...,
+        load: _hosts_pb2.WeightsCopy | None = ...,
         warm_up: Global___WarmUp | None = ...,
         grammar: Global___GrammarOrder | None = ...,
     ) -> None: ...
@@ -840,6 +848,9 @@ class RankSettings(_message.Message):
     SEQUENCES_FIELD_NUMBER: _builtins.int
     MAX_LENGTH_FIELD_NUMBER: _builtins.int
     STAGE_LAYERS_FIELD_NUMBER: _builtins.int
+    INT8_FIELD_NUMBER: _builtins.int
+    GUESSES_FIELD_NUMBER: _builtins.int
+    DRAFT_CONFIG_JSON_FIELD_NUMBER: _builtins.int
     dtype: _builtins.str
     """The weights' type in memory, or "auto"."""
     backend: _builtins.str
@@ -862,6 +873,12 @@ class RankSettings(_message.Message):
     """The most sequences that are admitted and not yet released."""
     max_length: _builtins.int
     """The most tokens in a sequence."""
+    int8: _builtins.bool
+    """Round the matrices to 8 bits."""
+    guesses: _builtins.int
+    """The most tokens to guess for a sequence in a pass."""
+    draft_config_json: _builtins.str
+    """The config.json of the model that guesses. Without one, guesses come from n-grams."""
     @_builtins.property
     def stage_layers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """How many layers each stage of the pipeline has. Its ranks are consecutive."""
@@ -881,10 +898,13 @@ class RankSettings(_message.Message):
         sequences: _builtins.int = ...,
         max_length: _builtins.int = ...,
         stage_layers: _abc.Iterable[_builtins.int] | None = ...,
+        int8: _builtins.bool = ...,
+        guesses: _builtins.int = ...,
+        draft_config_json: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_kv_cache_bytes", b"_kv_cache_bytes", "kv_cache_bytes", b"kv_cache_bytes"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_kv_cache_bytes", b"_kv_cache_bytes", "backend", b"backend", "dtype", b"dtype", "dummy_weights", b"dummy_weights", "enforce_eager", b"enforce_eager", "gpu_memory_utilization", b"gpu_memory_utilization", "kv_cache_bytes", b"kv_cache_bytes", "max_kv_tokens", b"max_kv_tokens", "max_length", b"max_length", "min_kv_tokens", b"min_kv_tokens", "sequences", b"sequences", "stage_layers", b"stage_layers", "step_tokens", b"step_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_kv_cache_bytes", b"_kv_cache_bytes", "backend", b"backend", "draft_config_json", b"draft_config_json", "dtype", b"dtype", "dummy_weights", b"dummy_weights", "enforce_eager", b"enforce_eager", "gpu_memory_utilization", b"gpu_memory_utilization", "guesses", b"guesses", "int8", b"int8", "kv_cache_bytes", b"kv_cache_bytes", "max_kv_tokens", b"max_kv_tokens", "max_length", b"max_length", "min_kv_tokens", b"min_kv_tokens", "sequences", b"sequences", "stage_layers", b"stage_layers", "step_tokens", b"step_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__kv_cache_bytes: _TypeAlias = _typing.Literal["kv_cache_bytes"]  # noqa: Y015
     _WhichOneofArgType__kv_cache_bytes: _TypeAlias = _typing.Literal["_kv_cache_bytes", b"_kv_cache_bytes"]  # noqa: Y015
@@ -941,10 +961,13 @@ class Step(_message.Message):
     RELEASED_IDS_FIELD_NUMBER: _builtins.int
     ADMISSIONS_FIELD_NUMBER: _builtins.int
     CHUNKS_FIELD_NUMBER: _builtins.int
+    PASSES_FIELD_NUMBER: _builtins.int
     epoch: _builtins.int
     """The group's epoch."""
     number: _builtins.int
     """Counts the epoch's steps."""
+    passes: _builtins.int
+    """With only decoding chunks: how often ranks may run them, each time on the new tokens."""
     @_builtins.property
     def released_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Sequences to forget."""
@@ -965,10 +988,11 @@ class Step(_message.Message):
         released_ids: _abc.Iterable[_builtins.int] | None = ...,
         admissions: _abc.Iterable[Global___Admission] | None = ...,
         chunks: _abc.Iterable[Global___Chunk] | None = ...,
+        passes: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["admissions", b"admissions", "chunks", b"chunks", "epoch", b"epoch", "number", b"number", "released_ids", b"released_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["admissions", b"admissions", "chunks", b"chunks", "epoch", b"epoch", "number", b"number", "passes", b"passes", "released_ids", b"released_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -986,12 +1010,15 @@ class Admission(_message.Message):
     SAMPLING_FIELD_NUMBER: _builtins.int
     GRAMMAR_ID_FIELD_NUMBER: _builtins.int
     PICTURES_FIELD_NUMBER: _builtins.int
+    MAX_LENGTH_FIELD_NUMBER: _builtins.int
     sequence_id: _builtins.int
     """Unique in the scheduler."""
     prompt_length: _builtins.int
     """How many of them are the prompt."""
     grammar_id: _builtins.int
     """A compiled grammar that the generated tokens follow, or 0."""
+    max_length: _builtins.int
+    """The most tokens that it may reach."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The prompt and what was generated so far. The rank appends what it samples."""
@@ -1013,10 +1040,11 @@ class Admission(_message.Message):
         sampling: _tokens_pb2.Sampling | None = ...,
         grammar_id: _builtins.int = ...,
         pictures: _abc.Iterable[_tokens_pb2.Picture] | None = ...,
+        max_length: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["grammar_id", b"grammar_id", "pictures", b"pictures", "prompt_length", b"prompt_length", "sampling", b"sampling", "sequence_id", b"sequence_id", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["grammar_id", b"grammar_id", "max_length", b"max_length", "pictures", b"pictures", "prompt_length", b"prompt_length", "sampling", b"sampling", "sequence_id", b"sequence_id", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1024,7 +1052,10 @@ Global___Admission: _TypeAlias = Admission  # noqa: Y015
 
 @_typing.final
 class Chunk(_message.Message):
-    """Consecutive tokens of a sequence. A chunk that reaches the sequence's end samples a token."""
+    """Consecutive tokens of a sequence. A chunk that reaches the sequence's end samples a token.
+    One past the admitted tokens decodes: it stands for the last token, wherever guesses and passes
+    have taken that, and gets as many new tokens as the sequence's blocks have room for.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -1095,6 +1126,7 @@ class StepResult(_message.Message):
     PROMPT_SCORES_FIELD_NUMBER: _builtins.int
     COMPUTE_SECONDS_FIELD_NUMBER: _builtins.int
     WAIT_SECONDS_FIELD_NUMBER: _builtins.int
+    COUNTS_FIELD_NUMBER: _builtins.int
     epoch: _builtins.int
     """As in the step."""
     number: _builtins.int
@@ -1105,11 +1137,15 @@ class StepResult(_message.Message):
     """Its time in collectives."""
     @_builtins.property
     def tokens(self) -> _containers.RepeatedCompositeFieldContainer[_tokens_pb2.SampledToken]:
-        """From the sampling rank only: a token for each chunk that sampled, in order."""
+        """From the sampling rank only: the tokens of each chunk that sampled, in order."""
 
     @_builtins.property
     def prompt_scores(self) -> _containers.MessageMap[_builtins.int, _tokens_pb2.PromptScores]:
         """From the sampling rank only, by sequence."""
+
+    @_builtins.property
+    def counts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """From the sampling rank: how many tokens each of those chunks got, unless each got one."""
 
     def __init__(
         self,
@@ -1120,10 +1156,11 @@ class StepResult(_message.Message):
         prompt_scores: _abc.Mapping[_builtins.int, _tokens_pb2.PromptScores] | None = ...,
         compute_seconds: _builtins.float = ...,
         wait_seconds: _builtins.float = ...,
+        counts: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["compute_seconds", b"compute_seconds", "epoch", b"epoch", "number", b"number", "prompt_scores", b"prompt_scores", "tokens", b"tokens", "wait_seconds", b"wait_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["compute_seconds", b"compute_seconds", "counts", b"counts", "epoch", b"epoch", "number", b"number", "prompt_scores", b"prompt_scores", "tokens", b"tokens", "wait_seconds", b"wait_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

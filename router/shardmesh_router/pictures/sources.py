@@ -5,19 +5,19 @@ import base64
 import binascii
 import hashlib
 import urllib.parse
-from collections.abc import Collection
+from collections.abc import AsyncIterable, Collection
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
+
+from yarl import URL
 
 from shardmesh_router.errors import Invalid, Overloaded
 from shardmesh_router.request import MAX_PICTURE_REQUEST_BYTES
 
-if TYPE_CHECKING:  # most routers never fetch, and start sooner without it
-    import httpx2
-
 _FETCH_SECONDS = 10
 _WAIT_SECONDS = 60
 _REDIRECTS = 3
+_MOVED = (301, 302, 303, 307, 308)
 # A small file can decode to hundreds of megabytes, so few are read at once.
 _REQUESTS_AT_ONCE = 16
 _DECODERS = ThreadPoolExecutor(2)
@@ -59,43 +59,49 @@ class PictureSources:
 
     async def _fetch(self, url: str, field: str, room: int) -> bytes:
         """Errors leave the URL out, since it may hold a signature."""
-        import httpx2
+        import aiohttp  # most routers never fetch, and start sooner without it
 
+        plain = {"Accept-Encoding": "identity"}
         try:
-            target = self._permitted(httpx2.URL(url), field)
-            plain = {"Accept-Encoding": "identity"}
-            async with asyncio.timeout(_FETCH_SECONDS), httpx2.AsyncClient(headers=plain) as client:
+            target = self._permitted(URL(url), field)
+            async with (
+                asyncio.timeout(_FETCH_SECONDS),
+                aiohttp.ClientSession(headers=plain, auto_decompress=False) as client,
+            ):
                 for _ in range(_REDIRECTS + 1):
-                    async with client.stream("GET", target, timeout=None) as reply:
-                        if reply.next_request:
-                            target = self._permitted(reply.next_request.url, field)
-                            continue
-                        if reply.status_code != 200:
-                            raise Invalid(f"Its host answered {reply.status_code}.", field)
-                        data = bytearray()
-                        async for part in reply.aiter_raw():
-                            data += part
-                            if len(data) > room:
-                                most = f"{MAX_PICTURE_REQUEST_BYTES >> 20} MiB"
-                                raise Invalid(f"A request's pictures may have {most}.", field)
-                        return bytes(data)
+                    async with client.get(target, allow_redirects=False) as reply:
+                        if reply.status in _MOVED and (place := reply.headers.get("Location")):
+                            target = self._permitted(target.join(URL(place)), field)
+                        elif reply.status != 200:
+                            raise Invalid(f"Its host answered {reply.status}.", field)
+                        else:
+                            return await _at_most(room, reply.content.iter_any(), field)
         except TimeoutError:
             raise Invalid(f"Its host did not send it within {_FETCH_SECONDS} s.", field) from None
-        except (httpx2.HTTPError, httpx2.InvalidURL, ValueError) as error:
+        except (aiohttp.ClientError, ValueError) as error:
             cause = type(error).__name__
             raise Invalid(f"It cannot be fetched ({cause}). Check the URL.", field) from None
         raise Invalid(f"It redirects more than {_REDIRECTS} times.", field)
 
-    def _permitted(self, url: "httpx2.URL", field: str) -> "httpx2.URL":
-        port = url.port or {"http": 80, "https": 443}.get(url.scheme)
-        host = f"[{url.host}]" if ":" in url.host else url.host
-        if url.scheme not in ("http", "https") or not self._allowed & {host, f"{host}:{port}"}:
+    def _permitted(self, url: URL, field: str) -> URL:
+        names = {url.host_subcomponent, f"{url.host_subcomponent}:{url.port}"}
+        if url.scheme not in ("http", "https") or not self._allowed & names:
             raise Invalid(
                 "Send it as a data URL. Other URLs must be http or https, on a host in the "
                 "router's --allowed-media-domains.",
                 field,
             )
         return url
+
+
+async def _at_most(room: int, parts: AsyncIterable[bytes], field: str) -> bytes:
+    data = bytearray()
+    async for part in parts:
+        data += part
+        if len(data) > room:
+            most = f"{MAX_PICTURE_REQUEST_BYTES >> 20} MiB"
+            raise Invalid(f"A request's pictures may have {most}.", field)
+    return bytes(data)
 
 
 def _checked(source: str | bytes, field: str) -> Picture:

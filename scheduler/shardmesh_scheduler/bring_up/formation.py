@@ -15,7 +15,7 @@ from shardmesh_scheduler.bring_up.checks import Checks
 from shardmesh_scheduler.bring_up.crew import Crew, RankFailed, Stage
 from shardmesh_scheduler.bring_up.fault import Failed, Fault, for_clients, require_none
 from shardmesh_scheduler.core.planner import Limits
-from shardmesh_scheduler.group import Group
+from shardmesh_scheduler.group import MOST_PASSES, Group
 from shardmesh_scheduler.members import Seat
 from shardmesh_scheduler.memory_plan import MemoryPlan
 from shardmesh_scheduler.served_model import ServedModel, stages_of
@@ -107,7 +107,7 @@ class Formation:
         self._log_plan(self._plan_memory(dtype))
         for seat in crew.seats:
             seat.rank.phase = pb.Phase(name="loading")
-            seat.rank.tell(load=copies[seat.agent].folder)
+            seat.rank.tell(load=copies[seat.agent])
         await crew.until_all(lambda rank: rank.has_loaded)
 
         crew.enter(Stage.WARMING)
@@ -118,12 +118,16 @@ class Formation:
 
     async def _serve(self) -> None:
         crew, settings, model = self.crew, self._purpose.settings, self._purpose.model
+        # A GPU has its steps queued ahead, and its host has cores to spare.
+        is_hosted = crew.kind == "cpu" and settings.backend != "cuda"
         limits = Limits(
             kv_blocks=min(rank.ready.kv_blocks for rank in crew.ranks if rank.ready),
             sequences=settings.sequences(crew.kind),
             step_tokens=settings.step_tokens(crew.kind),
             prefix_caching=settings.enable_prefix_caching,
             stages=settings.pipeline_parallel_size,
+            guesses=model.rank_settings.guesses,
+            passes=MOST_PASSES if is_hosted and settings.pipeline_parallel_size == 1 else 1,
         )
         for seat in crew.seats:
             seat.introduce_rank()

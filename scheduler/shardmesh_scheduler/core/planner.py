@@ -3,6 +3,7 @@
 A step may be planned while earlier ones are in flight. Results are applied in order.
 """
 
+import itertools
 import math
 from collections import Counter
 from collections.abc import Iterable
@@ -27,6 +28,8 @@ class Limits:
     step_tokens: int
     prefix_caching: bool = True
     stages: int = 1
+    guesses: int = 0  # for a sequence in a pass, each of which may become a further token
+    passes: int = 1  # in a step
 
 
 class Chunk(NamedTuple):
@@ -42,6 +45,7 @@ class Plan:
     released_ids: list[int] = field(default_factory=list)
     admitted: list[Sequence] = field(default_factory=list)
     chunks: list[Chunk] = field(default_factory=list)
+    passes: int = 1
 
 
 class Output(NamedTuple):
@@ -86,8 +90,11 @@ class Planner:
         if sequence.id in self.running:
             self._stop_running(sequence)
 
-    def plan(self) -> Plan | None:
-        """The next step, or None until a request or a result arrives."""
+    def plan(self, passes: int = 1) -> Plan | None:
+        """The next step, or None until a request or a result arrives.
+
+        If all requests are decoding, the step may take them further `passes` times.
+        """
         first = next(iter(self.running.values()), None)
         is_taken = bool(first and first.runs_alone)
         must_clear = bool(self.suspects) and not is_taken
@@ -99,12 +106,12 @@ class Planner:
 
         plan = Plan(released_ids=self._released_ids)
         ready, budget = self._share()
+        passes = 1 if self.waiting or self.suspects else min(passes, self._limits.passes)
+        reach = 2 * passes * (1 + self._limits.guesses)  # in this step and the one before it
         # Only the youngest can be mid-prefill, so decoding never waits for the budget.
         for sequence in ready:
             if budget and sequence.unplanned:
-                new_blocks = self.pool.take([], 1) if _needs_block(sequence) else []
-                sequence.blocks += new_blocks
-                budget -= _add_chunk(plan, sequence, budget, new_blocks)
+                budget -= _add_chunk(plan, sequence, budget, self._grow(sequence, reach))
         if must_clear:
             self._start(self.suspects.pop(next(iter(self.suspects))), plan, budget, [])
         elif not is_taken:
@@ -112,26 +119,32 @@ class Planner:
 
         if not plan.chunks and not plan.released_ids:
             return None
+        if passes > 1 and all(chunk.length == 1 and chunk.samples for chunk in plan.chunks):
+            plan.passes = passes
         self._released_ids = []
         self._steps_in_flight += 1
         return plan
 
-    def apply(self, plan: Plan, tokens: list[int]) -> list[Output]:
-        """Confirm the oldest step in flight. `tokens` has one for each chunk that samples."""
+    def apply(self, plan: Plan, tokens: list[int], counts: Iterable[int] = ()) -> list[Output]:
+        """Confirm the oldest step in flight. Each chunk that samples has a token, or its count."""
         self._steps_in_flight -= 1
-        outputs = []
-        sampled = enumerate(tokens)
-        for sequence, start, length, _, samples in plan.chunks:
-            sequence.computed = start + length
-            self._publish(sequence, start)
-            row, token = next(sampled) if samples else (0, 0)
+        outputs, sampled, counted = [], enumerate(tokens), iter(counts)
+        for sequence, _, length, _, samples in plan.chunks:
+            start, count = sequence.computed, next(counted, 1) if samples else 0
+            extra = count - 1 if samples else 0
+            sequence.computed += length + extra
+            sequence.planned += extra
+            finish = None
+            for row, token in itertools.islice(sampled, count):
+                if not sequence.ended and not finish:
+                    finish = sequence.append(token)
+                    outputs.append(Output(sequence, row, finish))
+            if sequence.computed // BLOCK_TOKENS > start // BLOCK_TOKENS:
+                self._publish(sequence, start)
             if sequence.ended:
                 self._free_once_confirmed(sequence)
-            elif samples:
-                finish = sequence.append(token)
-                outputs.append(Output(sequence, row, finish))
-                if finish:
-                    self.end(sequence)
+            elif finish:
+                self.end(sequence)
         return outputs
 
     def _share(self) -> tuple[Iterable[Sequence], int]:
@@ -154,6 +167,17 @@ class Planner:
                     break
         tokens = len(decoding) + max(_LEAST_PIPELINED_TOKENS, math.ceil(pending / stages))
         return decoding + prefilling, min(tokens, self._limits.step_tokens)
+
+    def _grow(self, sequence: Sequence, reach: int) -> list[int]:
+        """Blocks beyond its next token are a luxury: a rank stops where they end."""
+        count = int(_needs_block(sequence))
+        if reach > 2:
+            end = min(sequence.planned + reach, sequence.max_length - 1)
+            spare = self.pool.available - 2 * len(self.running)
+            count = max(count, min(blocks_for(end) - len(sequence.blocks), spare))
+        new_blocks = self.pool.take([], count) if count else []
+        sequence.blocks += new_blocks
+        return new_blocks
 
     def _has_room_for_pictures(self, sequence: Sequence, plan: Plan) -> bool:
         sent = sum(picture.size for one in plan.admitted for picture in one.pictures)
@@ -243,7 +267,7 @@ class Planner:
 
 
 def _needs_block(sequence: Sequence) -> bool:
-    return sequence.planned == len(sequence.blocks) * BLOCK_TOKENS and sequence.unplanned > 0
+    return sequence.planned >= len(sequence.blocks) * BLOCK_TOKENS and sequence.unplanned > 0
 
 
 def _add_chunk(plan: Plan, sequence: Sequence, budget: int, new_blocks: list[int]) -> int:

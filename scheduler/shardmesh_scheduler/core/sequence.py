@@ -45,7 +45,7 @@ class Sequence:
         self.max_length = self.prompt_length + max_tokens
         self.stop_tokens = frozenset(stop_tokens)
         self.computed = 0  # tokens whose KV a confirmed step has written
-        self.planned = 0  # the same, once the steps in flight are confirmed
+        self.planned = 0  # the same, if each step in flight decodes one token
         self.cached_tokens: int | None = None  # found in the prefix cache when first admitted
         self.blocks: list[int] = []
         self.ended = False
@@ -70,7 +70,7 @@ class Sequence:
     @property
     def unplanned(self) -> int:
         """Tokens that the next step could compute. One of them may not be sampled yet."""
-        if self.planned + 1 == self.max_length:  # nothing ever reads the last token's KV
+        if self.planned + 1 >= self.max_length:  # nothing ever reads the last token's KV
             return 0
         return max(1, len(self.tokens) - self.planned)
 

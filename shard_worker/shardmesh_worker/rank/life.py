@@ -1,6 +1,5 @@
 """A rank from start to end: join, connect to its peers, try them, load its slice, run steps."""
 
-import dataclasses
 import gc
 import os
 import socket
@@ -54,9 +53,8 @@ def live(spec: RankSpec, progress: Progress) -> None:
         return
 
     progress.advance(Activity.LOADING)
-    spec = dataclasses.replace(spec, weights_folder=second.load)
     with explaining_out_of_memory(place):
-        if (runner := prepare(spec, place, stage, link, progress)) is None:
+        if (runner := prepare(spec, place, stage, link, progress, second.load)) is None:
             return
     gc.freeze()  # or a full collection would walk all of torch's objects in the middle of a step
     progress.mark_serving()

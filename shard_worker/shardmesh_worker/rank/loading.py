@@ -7,16 +7,20 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
+from shardmesh_common.errors import OperatorError
+from shardmesh_models.architecture import Architecture
 from shardmesh_models.checkpoint import dtype_of, read_checkpoint
 from shardmesh_models.family_config import named_dtype
 from shardmesh_models.foreign import Foreign, read_model
+from shardmesh_models.foreign import Model as Described
 from shardmesh_models.sharding import Shard
 from shardmesh_models.stages import stage_layers
+from shardmesh_protos.v1.hosts_pb2 import WeightsCopy
 from shardmesh_protos.v1.membership_pb2 import Assignment, RankSettings
 from shardmesh_worker.backends.choice import choose_backend
 from shardmesh_worker.backends.interface import HostBackend
 from shardmesh_worker.backends.reference import ReferenceBackend
-from shardmesh_worker.progress import Progress
+from shardmesh_worker.progress import Activity, Progress
 from shardmesh_worker.rank.decoder import Decoder, Model
 from shardmesh_worker.rank.stage import Stage
 from shardmesh_worker.rank.weights import RandomWeights, Report, StoredWeights, WeightReader
@@ -32,6 +36,12 @@ class Loaded(NamedTuple):
     weight_bytes: int
     eyes: "Eyes | None" = None
     rehearse: Callable[[], None] = lambda: None  # once every rank has loaded
+    draft: Decoder[Any] | None = None
+
+    @property
+    def kv_block_bytes(self) -> int:
+        """The draft model's cache has the same blocks."""
+        return self.model.kv_block_bytes + (self.draft.kv_block_bytes if self.draft else 0)
 
 
 class Loader:
@@ -50,13 +60,11 @@ class Loader:
         self._threads = threads
         self._progress = progress
 
-    def load(self, folder: Path | None, report: Report) -> Loaded:
-        """Without a folder, the weights are random."""
+    def load(self, weights: WeightsCopy, report: Report) -> Loaded:
         settings, group = self._settings, self._stage.group
+        folder = None if settings.dummy_weights else Path(weights.folder)
         model = read_model(self._config, settings.max_length)
-        if (dtype := settings.dtype) == "auto":
-            stored = read_checkpoint(folder, model) if folder else None
-            dtype = dtype_of(stored, model) if stored else named_dtype(self._config)
+        dtype = self._dtype(model, self._config, folder)
         if isinstance(model, Foreign):
             return self._foreign(model, folder, dtype)
 
@@ -64,14 +72,40 @@ class Loader:
         layers = stage_layers(model, len(counts), counts)[self._stage.index]
         shard = Shard(model, group.rank, group.size, layers)
         backend = self._backend(settings, dtype)
+        _check_features(settings, backend)
+        reader = self._reader(shard, folder, dtype, report)
+        decoder: Decoder[Any] = Decoder(shard, reader, backend, group, self._progress)
+        eyes = self._eyes(decoder, reader) if shard.sees_pictures else None
+        draft = self._draft(folder and Path(weights.draft_folder), decoder)
+        return Loaded(decoder, backend, reader.bytes_read, eyes, draft=draft)
+
+    def _draft(self, folder: Path | None, target: Decoder[Any]) -> Decoder[Any] | None:
+        if not self._settings.draft_config_json:
+            return None
+        config, group = json.loads(self._settings.draft_config_json), self._stage.group
+        shard = Shard(Architecture.from_config(config), group.rank, group.size)
+        dtype = self._dtype(shard.model, config, folder)
+        reader = self._reader(
+            shard, folder, dtype, lambda _: self._progress.advance(Activity.LOADING)
+        )
+        return Decoder(shard, reader, target.backend, group, self._progress)
+
+    def _dtype(self, model: Described, config: dict[str, Any], folder: Path | None) -> str:
+        if self._settings.dtype != "auto":
+            return self._settings.dtype
+        return dtype_of(read_checkpoint(folder, model), model) if folder else named_dtype(config)
+
+    def _reader(
+        self, shard: Shard, folder: Path | None, dtype: str, report: Report
+    ) -> WeightReader:
+        """Without a folder, the weights are random."""
         reader = (
             StoredWeights(shard, folder, dtype, report)
             if folder
             else RandomWeights(shard, dtype, self._device, report)
         )
-        decoder: Decoder[Any] = Decoder(shard, reader, backend, group, self._progress)
-        eyes = self._eyes(decoder, reader) if shard.sees_pictures else None
-        return Loaded(decoder, backend, reader.bytes_read, eyes)
+        reader.to_int8 = self._settings.int8
+        return reader
 
     def _eyes(self, decoder: Decoder[Any], reader: WeightReader) -> "Eyes":
         from shardmesh_worker.rank import sight, towers
@@ -102,3 +136,13 @@ class Loader:
         return choose_backend(
             settings, self._device, getattr(torch, dtype), self._threads, all_agree
         )
+
+
+def _check_features(settings: RankSettings, backend: "HostBackend[Any] | CudaBackend") -> None:
+    if settings.int8 and not backend.name.startswith("cpu"):
+        raise OperatorError(
+            f"--quantization int8 needs the cpu back end, and this rank has {backend.name}. "
+            "Leave the flag out, or serve an AWQ or GPTQ checkpoint."
+        )
+    if settings.guesses and not isinstance(backend, HostBackend):
+        raise OperatorError("The cuda back end has no speculative decoding. Leave its flags out.")

@@ -3,17 +3,19 @@
 import gc
 import logging
 import time
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from shardmesh_common.logs import ProgressLog
 from shardmesh_protos.v1 import membership_pb2 as pb
+from shardmesh_protos.v1.hosts_pb2 import WeightsCopy
 from shardmesh_worker.backends.interface import HostBackend
 from shardmesh_worker.progress import Activity, Progress
 from shardmesh_worker.rank.decoder import Decoder
+from shardmesh_worker.rank.drafter import Drafter
 from shardmesh_worker.rank.gpu_memory import GpuMemory
+from shardmesh_worker.rank.guessing import Guesser, from_ngrams
 from shardmesh_worker.rank.kv_budget import kv_blocks
 from shardmesh_worker.rank.link import SchedulerLink
 from shardmesh_worker.rank.loading import Loaded, Loader
@@ -31,10 +33,15 @@ _REFERENCE_ACTIVATION_BYTES = 2 * 2**30
 
 
 def prepare(
-    spec: RankSpec, place: pb.Assignment, stage: Stage, link: SchedulerLink, progress: Progress
+    spec: RankSpec,
+    place: pb.Assignment,
+    stage: Stage,
+    link: SchedulerLink,
+    progress: Progress,
+    weights: WeightsCopy,
 ) -> "Runner[Any] | DeviceRunner | None":
     """None if the scheduler has gone meanwhile."""
-    return _Preparation(spec, place, stage, link, progress).run()
+    return _Preparation(spec, place, stage, link, progress).run(weights)
 
 
 class _Preparation:
@@ -46,7 +53,6 @@ class _Preparation:
         link: SchedulerLink,
         progress: Progress,
     ) -> None:
-        self._spec = spec
         self._place = place
         self._stage = stage
         self._link = link
@@ -56,8 +62,8 @@ class _Preparation:
         self._threads = spec.threads or max(1, usable_cores() // place.cpu_sharers)
         self._memory = GpuMemory(self._device) if self._device.type == "cuda" else None
 
-    def run(self) -> "Runner[Any] | DeviceRunner | None":
-        loaded = self._load()
+    def run(self, weights: WeightsCopy) -> "Runner[Any] | DeviceRunner | None":
+        loaded = self._load(weights)
         self._link.send(loaded=pb.RankLoaded())
         self._progress.advance(Activity.IDLE)
         if self._link.receive() is None:
@@ -69,13 +75,14 @@ class _Preparation:
         runner: Runner[Any] | DeviceRunner
         if isinstance(backend, HostBackend):
             blocks = self._kv_blocks(loaded, _REFERENCE_ACTIVATION_BYTES)
-            runner = Runner(model, model.allocate_cache(blocks), backend, self._stage, loaded.eyes)
+            cache, guesser = model.allocate_cache(blocks), self._guesser(loaded, blocks)
+            runner = Runner(model, cache, backend, self._stage, loaded.eyes, guesser)
         else:
             blocks = self._measured_kv_blocks(loaded)
             runner = self._warm_runner(loaded, blocks)
         ready = pb.RankReady(
             kv_blocks=blocks,
-            kv_block_bytes=model.kv_block_bytes,
+            kv_block_bytes=loaded.kv_block_bytes,
             backend=backend.name if isinstance(model, Decoder) else "transformers",
             transport=self._stage.transport,
             threads=self._threads,
@@ -83,7 +90,7 @@ class _Preparation:
         self._link.send(ready=ready)
         return runner
 
-    def _load(self) -> Loaded:
+    def _load(self, weights: WeightsCopy) -> Loaded:
         started, log = time.monotonic(), ProgressLog(_log, f"{self._name} is loading")
 
         def report(share: float) -> None:
@@ -91,11 +98,10 @@ class _Preparation:
             if log.update(share):
                 self._link.send(phase=pb.Phase(name="loading", progress=share))
 
-        folder = None if self._place.settings.dummy_weights else Path(self._spec.weights_folder)
-        if not folder:
+        if self._place.settings.dummy_weights:
             _log.warning("%s has random weights, so its answers mean nothing.", self._name)
         loader = Loader(self._place, self._stage, self._device, self._threads, self._progress)
-        loaded = loader.load(folder, report)
+        loaded = loader.load(weights, report)
         _log.info(
             "%s loaded %.0f MB in %.1f s: %s back end, %d thread(s), collectives: %s",
             *(self._name, loaded.weight_bytes / 1e6, time.monotonic() - started),
@@ -103,11 +109,20 @@ class _Preparation:
         )
         return loaded
 
+    def _guesser(self, loaded: Loaded, blocks: int) -> Guesser | None:
+        settings = self._place.settings
+        if not settings.guesses:
+            return None
+        if not loaded.draft:
+            return Guesser(from_ngrams, settings.guesses)
+        drafter = Drafter(loaded.draft, blocks, self._stage, settings.step_tokens)
+        return Guesser(drafter, settings.guesses)
+
     def _kv_blocks(self, loaded: Loaded, still_needed: int = 0) -> int:
         settings, memory = self._place.settings, self._memory
         still_needed += loaded.eyes.working_bytes if loaded.eyes else 0
         room = memory.room(settings.gpu_memory_utilization, still_needed) if memory else None
-        return kv_blocks(loaded.model.kv_block_bytes, settings, room, self._place.cpu_sharers)
+        return kv_blocks(loaded.kv_block_bytes, settings, room, self._place.cpu_sharers)
 
     def _measured_kv_blocks(self, loaded: Loaded) -> int:
         """A graph holds the cache's address, so the rehearsal's graphs cannot be kept."""

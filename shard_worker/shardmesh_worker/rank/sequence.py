@@ -3,10 +3,12 @@
 import hashlib
 import struct
 from array import array
+from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 import torch
 
+from shardmesh_models.sharding import BLOCK_TOKENS
 from shardmesh_protos.v1.membership_pb2 import Admission
 from shardmesh_protos.v1.tokens_pb2 import Picture
 from shardmesh_worker.backends.interface import Bias, Draw, Mask, Penalties
@@ -27,12 +29,25 @@ class _Picture(NamedTuple):
         return cls(picture.data, list(picture.starts), picture.tile_tokens)
 
 
+@dataclass
+class Luck:
+    """How guessing has gone for a sequence."""
+
+    width: int = 3  # tokens to guess next
+    misses: int = 0  # in a row
+    rest: int = 0  # passes without a guess
+    drafted: int | None = None  # tokens whose keys and values the draft model has
+
+
 class Sequence:
     def __init__(self, admission: Admission, grammars: Grammars, *, samples: bool) -> None:
         """`samples` says that this rank picks its tokens."""
         sampling = admission.sampling
         self.tokens = array("q", admission.token_ids)
         self.prompt_length = admission.prompt_length
+        self.admitted_length = len(self.tokens)
+        self.max_length = admission.max_length
+        self.luck = Luck()
         self.penalties = Penalties(
             sampling.repetition_penalty, sampling.presence_penalty, sampling.frequency_penalty
         )
@@ -55,6 +70,14 @@ class Sequence:
         self._first_padding = sampling.first_padding
         self._stop_tokens = tuple(sampling.stop_token_ids)
         self._shortest = self.prompt_length + sampling.min_tokens
+
+    @property
+    def room(self) -> int:
+        """How many tokens a decoding pass may add."""
+        tokens = self.tokens
+        if tokens[-1] in self._stop_tokens and len(tokens) > self.admitted_length:
+            return 0
+        return min(len(self.blocks) * BLOCK_TOKENS + 1, self.max_length) - len(tokens)
 
     def draw(self, position: int) -> Draw:
         source = struct.pack("<qII", *self._noise_source, position)

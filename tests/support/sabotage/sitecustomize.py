@@ -73,7 +73,8 @@ def sabotage_rank():
     live, connect, prepare = life.live, life._connect, life.prepare
 
     def connect_badly(*arguments):
-        group = connect(*arguments)
+        stage = connect(*arguments)
+        group = stage.group
         fault, all_reduce = orders().get("trial"), group.all_reduce
 
         def deliver_badly(x):
@@ -84,7 +85,7 @@ def sabotage_rank():
 
         if fault and orders().get("cure", "") not in os.environ:
             group.all_reduce = deliver_badly
-        return group
+        return stage
 
     def load_badly(fault, group, progress):
         if group.rank == 0:
@@ -101,8 +102,8 @@ def sabotage_rank():
         else:
             raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB.")
 
-    def prepare_badly(spec, place, group, link, progress):
-        send, capture = link.send, orders().get("capture")
+    def prepare_badly(spec, place, stage, link, progress, weights):
+        group, send, capture = stage.group, link.send, orders().get("capture")
 
         def send_after_capture(**message):
             if "ready" in message and capture and not place.settings.enforce_eager:
@@ -116,7 +117,7 @@ def sabotage_rank():
             kv_budget.available_memory = lambda: free
         if fault := orders().get("load"):
             load_badly(fault, group, progress)
-        runner = prepare(spec, place, group, link, progress)
+        runner = prepare(spec, place, stage, link, progress, weights)
         if "poison" in orders():
             runner.run = functools.partial(run_badly, runner.run, progress)
         return runner
