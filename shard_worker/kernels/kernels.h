@@ -6,6 +6,8 @@
 namespace shardmesh {
 
 constexpr int64_t kBlockTokens = 16;
+constexpr int64_t kSegmentTokens = 256;  // attention takes a context in these parts
+constexpr int kInputsAtOnce = 4;        // a panel is padded to a multiple
 constexpr int64_t kEightBitGroup = 32;  // a row's inputs that share a scale
 
 enum class WeightType { bfloat16, float16, float32, four_bit, eight_bit };
@@ -24,6 +26,12 @@ struct Matrix {
   bool gated;
   Activation activation;
   int64_t group;  // with 4 bits: the inputs that share a scale and a zero
+  // The matrix that was packed after it, which is mostly the one to be used after it. It is only
+  // ever fetched, so it may be gone.
+  struct {
+    const char* panels;
+    int64_t panel_count, panel_bytes;
+  } next;
 };
 
 // Weights before packing, as [output][input].
@@ -51,7 +59,7 @@ struct Heads {
   int64_t group_offset;
 };
 
-// A few consecutive tokens of one sequence: the unit of work in attention.
+// A few consecutive tokens of one sequence.
 struct TokenRun {
   int64_t first_row;
   int64_t first_position;
@@ -59,14 +67,35 @@ struct TokenRun {
   const int32_t* blocks;
 };
 
+// A row of a step, which sees the tokens from `first` up to `context`.
+struct Reader {
+  int64_t row, first, context;
+  int64_t first_partial;  // if its segments are in several shares: how many other rows have before
+};
+
+// Readers and the segments that they read together: the unit of work in attention.
+struct Share {
+  int64_t first_reader, count;
+  int64_t first_segment, end_segment;
+  const int32_t* blocks;
+  bool is_whole;  // it has all of its readers' segments, and merges them itself
+};
+
+// The room for one query's result from one segment.
+static constexpr int64_t partial_floats(int64_t head_size) { return (head_size + 31) / 16 * 16; }
+
 struct AttentionBatch {
   const TokenRun* runs;
   int64_t run_count;
+  const Reader* readers;
+  const Share* shares;
+  int64_t share_count;
+  const Reader* splits;  // the rows whose segments are in several shares
+  int64_t split_count;
   const float* rotations;  // [row][cos, sin][pair]
   int64_t pairs;           // that rope turns
   float scale;
-  int64_t window;  // the tokens that one sees, or 0 for all
-  float cap;       // scores become cap * tanh(score / cap), unless it is 0
+  float cap;  // scores become cap * tanh(score / cap), unless it is 0
 };
 
 struct Sampling {
@@ -92,16 +121,28 @@ struct KernelSet {
   // In place, on the first `heads` of each row. The norm has a weight for each head.
   void (*norm_heads)(ThreadPool&, const Norm&, int64_t heads, float* x, int64_t rows,
                      int64_t stride);
-  // Rotates q and k in place. `cache` is one layer's [block][KV head][values, keys].
+  // Rotates q and k in place. `cache` is one layer's [block][KV head][values, keys], and
+  // `partials` has room for each head of each segment of the batch's splits.
   void (*attend)(ThreadPool&, const Heads&, const AttentionBatch&, float* qkv, uint16_t* cache,
-                 float* out);
+                 float* partials, float* out);
   void (*sample)(ThreadPool&, const float* logits, const Sampling*, int64_t rows,
                  int64_t vocabulary, int64_t* tokens);
 };
 
-// Runs task(context, index) for each index below `count`, and returns when all are done.
+// Where in the pool a task runs.
+struct Place {
+  int64_t thread, threads;
+  int64_t next;  // the index that its thread will probably take after it, or -1
+};
+
+// The first index of a thread's own share of the tasks.
+static constexpr int64_t share_start(int64_t count, int64_t thread, int64_t threads) {
+  return (count * thread + threads - 1) / threads;
+}
+
+// Runs task(context, index, place) for each index below `count`, and returns when all are done.
 // A thread takes consecutive indices where it can, so a task may fetch for the next one.
-using Task = void (*)(const void* context, int64_t index);
+using Task = void (*)(const void* context, int64_t index, const Place&);
 void run_tasks(ThreadPool&, int64_t count, Task task, const void* context);
 
 // The calling thread's working memory, valid until it asks again.

@@ -85,16 +85,18 @@ class Trial {
   }
 
   void attention(const Heads& heads) {
-    const std::vector<int32_t> blocks = {5, 0, 3, 1, 2, 4};
+    std::vector<int32_t> blocks;
+    for (int i = 0; i < 19; ++i) blocks.push_back(i * 7 % 19);
     std::vector<uint16_t> cache(blocks.size() * heads.kvs * 2 * kBlockTokens * heads.size);
     const Floats frequencies = random(heads.size / 2);
     int64_t start = 0;
-    for (int64_t count : {1, 16, 2, 70, 1}) {
+    for (int64_t count : {1, 16, 2, 260, 1}) {
       const StepLayout step({{start, count, blocks}}, frequencies, 1, 0.2f, count % 2 ? 40 : 0,
                             count % 2 ? 2 : 0);
       Floats qkv = random(count * (heads.queries + 2 * heads.kvs) * heads.size);
       Floats out(count * heads.queries * heads.size);
-      set_.attend(pool_, heads, step.batch, qkv.data(), cache.data(), out.data());
+      Floats partials(step.partials * heads.queries * partial_floats(heads.size));
+      set_.attend(pool_, heads, step.batch, qkv.data(), cache.data(), partials.data(), out.data());
       keep(out);
       start += count;
     }

@@ -51,9 +51,9 @@ def test_mixed_steps_on_scattered_blocks_match_the_reference(compiled, reference
 
 
 @pytest.mark.parametrize("heads", LAYOUTS, ids=str)
-@pytest.mark.parametrize("chunk", [1, 5, 16, 29])
+@pytest.mark.parametrize("chunk", [1, 5, 29])
 def test_chunking_threads_and_stale_blocks_change_no_bit(compiled, one_thread, heads, chunk):
-    tokens = 150
+    tokens = 530
     qkv, table = random_qkv(heads, tokens).numpy(), list(range(blocks_for(tokens)))
     whole = run(attention(one_thread, heads), [Span(0, tokens, table)], qkv.copy())
 
@@ -65,6 +65,17 @@ def test_chunking_threads_and_stale_blocks_change_no_bit(compiled, one_thread, h
         for rows in [qkv[start : start + chunk]]
     ]
     assert_array_equal(np.concatenate(parts), whole)
+
+
+@pytest.mark.parametrize("heads", LAYOUTS, ids=str)
+def test_tokens_that_read_a_common_prefix_together_get_their_own_bits(compiled, heads):
+    attend, common = attention(compiled, heads), list(range(16))
+    run(attend, [Span(0, 256, common)], random_qkv(heads, 256).numpy())
+    tables = [[*common, 16 + 3 * n, 17 + 3 * n, 18 + 3 * n] for n in range(14)]
+    run(attend, [Span(256, 40, table) for table in tables], random_qkv(heads, 14 * 40).numpy())
+    spans, qkv = [Span(295 - 3 * n, 1, tables[n]) for n in range(14)], random_qkv(heads, 14).numpy()
+    alone = [run(attend, [span], row[None].copy()) for span, row in zip(spans, qkv, strict=True)]
+    assert_array_equal(run(attend, spans, qkv), np.concatenate(alone))
 
 
 def test_values_are_rounded_as_torch_rounds_them_and_never_become_infinite(compiled, reference):

@@ -44,7 +44,7 @@ const KernelSet& kernel_set_named(const std::string& name) {
 }
 
 struct PackedMatrix {
-  Matrix matrix;
+  std::shared_ptr<Matrix> matrix;
   const KernelSet* packed_by;
   std::shared_ptr<char> memory;
 };
@@ -87,7 +87,11 @@ class Kernels {
     matrix.panels = memory.get();
     matrix.bias = reinterpret_cast<float*>(memory.get() + weight_bytes);
     set_.pack(pool_, matrix, sources.data());
-    return {matrix, &set_, std::move(memory)};
+    if (const auto before = last_packed_.lock())
+      before->next = {memory.get(), matrix.panel_count, matrix.panel_bytes};
+    const auto shared = std::make_shared<Matrix>(matrix);
+    last_packed_ = shared;
+    return {shared, &set_, std::move(memory)};
   }
 
   void product(const PackedMatrix& packed, const Rows& x, const Rows& out) {
@@ -129,7 +133,9 @@ class Kernels {
     require_shape(out, step.rows, heads.queries * heads.size, "out does not match the step");
     require_shape(cache, std::max<size_t>(cache.shape(0), step.blocks_needed),
                   heads.kvs * 2 * kBlockTokens * heads.size, "the cache does not match the step");
-    set_.attend(pool_, heads, step.batch, qkv.data(), cache.data(), out.data());
+    const size_t floats = step.partials * heads.queries * partial_floats(heads.size);
+    partials_.resize(std::max(floats, partials_.size()));
+    set_.attend(pool_, heads, step.batch, qkv.data(), cache.data(), partials_.data(), out.data());
   }
 
   using Draw = std::tuple<float, int64_t, float, float, uint64_t>;
@@ -147,12 +153,14 @@ class Kernels {
  private:
   const Matrix& own(const PackedMatrix& packed) const {
     require(packed.packed_by == &set_, "the matrix was packed for another instruction set");
-    return packed.matrix;
+    return *packed.matrix;
   }
 
   const KernelSet& set_;
   ThreadPool pool_;
   WeightArena arena_;
+  std::vector<float> partials_;
+  std::weak_ptr<Matrix> last_packed_;
 };
 
 void bind_kernels(nb::module_& module) {

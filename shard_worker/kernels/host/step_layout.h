@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <map>
 #include <stdexcept>
 #include <tuple>
 #include <vector>
@@ -18,7 +19,7 @@ class StepLayout {
 
   StepLayout(std::vector<Chunk> chunks, const std::vector<float>& frequencies, float amplitude,
              float scale, int64_t window, float cap)
-      : chunks_(std::move(chunks)) {
+      : chunks_(std::move(chunks)), window_(window) {
     if (window < 0) throw std::invalid_argument("the window is negative");
     for (const auto& [start, count, blocks] : chunks_) {
       if (start < 0 || count < 1 || start + count > std::ssize(blocks) * kBlockTokens)
@@ -26,9 +27,11 @@ class StepLayout {
       const auto [lowest, highest] = std::minmax_element(blocks.begin(), blocks.end());
       if (*lowest < 0) throw std::invalid_argument("a block id is negative");
       blocks_needed = std::max<int64_t>(blocks_needed, *highest + int64_t{1});
-      for (int64_t done = 0; done < count; done += kRunTokens)
+      for (int64_t done = 0; done < count; done += kRunTokens) {
         runs_.push_back(
             {rows + done, start + done, std::min(kRunTokens, count - done), blocks.data()});
+        count == 1 && start >= kSegmentTokens ? add_split(runs_.back()) : add_whole(runs_.back());
+      }
       for (int64_t position = start; position < start + count; ++position) {
         for (float frequency : frequencies)
           rotations_.push_back(amplitude * std::cos(position * frequency));
@@ -37,19 +40,70 @@ class StepLayout {
       }
       rows += count;
     }
-    batch = {runs_.data(), std::ssize(runs_), rotations_.data(), std::ssize(frequencies), scale,
-             window,       cap};
+    share_segments();
+    batch = {runs_.data(), std::ssize(runs_), readers_.data(), shares_.data(), std::ssize(shares_),
+             splits_.data(), std::ssize(splits_), rotations_.data(), std::ssize(frequencies), scale,
+             cap};
   }
   StepLayout(const StepLayout&) = delete;  // runs point into the chunks
 
   AttentionBatch batch;
-  int64_t rows = 0, blocks_needed = 0;
+  int64_t rows = 0, blocks_needed = 0, partials = 0;
 
  private:
   static constexpr int64_t kRunTokens = 12;  // fills whole query tiles for any group size
+  static constexpr int64_t kSegmentBlocks = kSegmentTokens / kBlockTokens;
+
+  struct Sharers {
+    const int32_t* blocks;
+    std::vector<Reader> readers;
+  };
+
+  Reader reader_at(int64_t row, int64_t position) const {
+    return {row, window_ ? std::max<int64_t>(0, position + 1 - window_) : 0, position + 1, 0};
+  }
+
+  void add_whole(const TokenRun& run) {
+    const int64_t first = std::ssize(readers_);
+    for (int64_t token = 0; token < run.count; ++token)
+      readers_.push_back(reader_at(run.first_row + token, run.first_position + token));
+    shares_.push_back({first, run.count, readers_[first].first / kSegmentTokens,
+                       (readers_.back().context - 1) / kSegmentTokens + 1, run.blocks, true});
+  }
+
+  // A decoding token's segments spread over the threads, and a common prefix is read only once.
+  void add_split(const TokenRun& run) {
+    Reader reader = reader_at(run.first_row, run.first_position);
+    reader.first_partial = partials;
+    splits_.push_back(reader);
+    const int64_t last = run.first_position / kSegmentTokens;
+    partials += last + 1;
+    for (int64_t segment = reader.first / kSegmentTokens; segment <= last; ++segment) {
+      const int32_t* from = run.blocks + segment * kSegmentBlocks;
+      std::vector<int32_t> blocks = {-1 - int32_t(reader.row)};  // its last segment is its own
+      if (segment < last) blocks.assign(from, from + kSegmentBlocks);
+      Sharers& sharers = segments_[{segment, std::move(blocks)}];
+      sharers.blocks = run.blocks;
+      sharers.readers.push_back(reader);
+    }
+  }
+
+  void share_segments() {
+    for (const auto& [key, sharers] : segments_) {
+      const int64_t first = std::ssize(readers_), count = std::ssize(sharers.readers);
+      readers_.insert(readers_.end(), sharers.readers.begin(), sharers.readers.end());
+      for (int64_t done = 0; done < count; done += kRunTokens)
+        shares_.push_back({first + done, std::min(kRunTokens, count - done), key.first,
+                           key.first + 1, sharers.blocks, false});
+    }
+  }
 
   std::vector<Chunk> chunks_;
+  int64_t window_;
   std::vector<TokenRun> runs_;
+  std::vector<Reader> readers_, splits_;
+  std::vector<Share> shares_;
+  std::map<std::pair<int64_t, std::vector<int32_t>>, Sharers> segments_;
   std::vector<float> rotations_;
 };
 

@@ -23,15 +23,16 @@ ThreadPool::~ThreadPool() {
 void ThreadPool::run(int64_t count, Task task, const void* context) {
   const int64_t threads = shares_.size();
   if (count <= 1 || threads == 1) {
-    for (int64_t index = 0; index < count; ++index) task(context, index);
+    for (int64_t index = 0; index < count; ++index)
+      task(context, index, {0, 1, index + 1 < count ? index + 1 : -1});
     return;
   }
   task_ = task;
   context_ = context;
   unfinished_ = count;
-  const auto boundary = [&](int64_t thread) { return (count * thread + threads - 1) / threads; };
   for (int thread = 0; thread < threads; ++thread)
-    shares_[thread].assign(boundary(thread), boundary(thread + 1));
+    shares_[thread].assign(share_start(count, thread, threads),
+                           share_start(count, thread + 1, threads));
   ++jobs_;
   if (sleepers_ > 0) {
     { const std::lock_guard lock(mutex_); }  // a helper that is falling asleep gets there first
@@ -50,12 +51,18 @@ std::optional<uint32_t> ThreadPool::Share::take(bool from_front) {
   return std::nullopt;
 }
 
+int64_t ThreadPool::Share::peek(bool from_front) const {
+  const Range left = left_.load(std::memory_order_relaxed);
+  return left.begin >= left.end ? -1 : int64_t{from_front ? left.begin : left.end - 1};
+}
+
 void ThreadPool::work(int thread) {
   int64_t done = 0;
   for (size_t offset = 0; offset < shares_.size(); ++offset) {
     Share& share = shares_[(thread + offset) % shares_.size()];
     // The job cannot change while a taken task is unfinished, so only then is it safe to read.
-    for (; const auto index = share.take(offset == 0); ++done) task_(context_, *index);
+    for (; const auto index = share.take(offset == 0); ++done)
+      task_(context_, *index, {thread, std::ssize(shares_), share.peek(offset == 0)});
   }
   if (done) unfinished_ -= done;
 }

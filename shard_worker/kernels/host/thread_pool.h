@@ -26,6 +26,7 @@ class ThreadPool {
    public:
     void assign(uint32_t begin, uint32_t end) { left_ = {begin, end}; }
     std::optional<uint32_t> take(bool from_front);
+    int64_t peek(bool from_front) const;
 
    private:
     struct alignas(8) Range {

@@ -56,7 +56,7 @@ void round_row(const float* x, int64_t inputs, RoundedInputs* out, int64_t strid
 // `x` is [group][Rows].
 template <int Rows, bool Offset>
 SHARDMESH_INLINE void add_eight_bit_products(const Matrix& matrix, int64_t panel,
-                                             const RoundedInputs* x, int64_t ahead,
+                                             const RoundedInputs* x, Prefetch prefetch,
                                              Vec (&sums)[Rows][2]) {
   const char* const scales = panel_start(matrix, panel);
   const char* at = scales + 2 * sizeof(Vec);
@@ -66,7 +66,9 @@ SHARDMESH_INLINE void add_eight_bit_products(const Matrix& matrix, int64_t panel
     for (int row = 0; row < Rows; ++row) dots[row][0] = dots[row][1] = x[row].start - Ints{};
     SHARDMESH_UNROLL
     for (int word = 0; word < kWordsPerGroup; ++word, at += 2 * sizeof(Ints)) {
-      for (int line = 0; line < 2 * 4 * kLanes; line += kCacheLine) fetch(at + ahead + line);
+      const char* stream = prefetch.at + word % kStreams * prefetch.apart;
+      for (int line = 0; line < 2 * 4 * kLanes; line += kCacheLine)
+        fetch(stream + word / kStreams * prefetch.step / 2 + line);
       const Ints weights[] = {load<Ints>(at), load<Ints>(at + sizeof(Ints))};
       SHARDMESH_UNROLL
       for (int row = 0; row < Rows; ++row) {
@@ -75,11 +77,12 @@ SHARDMESH_INLINE void add_eight_bit_products(const Matrix& matrix, int64_t panel
           dots[row][half] = add_dots<Offset>(dots[row][half], weights[half], inputs);
       }
     }
+    prefetch.at += prefetch.step;
     SHARDMESH_UNROLL
     for (int row = 0; row < Rows; ++row)
       for (int half = 0; half < 2; ++half)
-        sums[row][half] = multiply_add(__builtin_convertvector(dots[row][half], Vec),
-                                       splat(x[row].scale), sums[row][half]);
+        add_product(sums[row][half], __builtin_convertvector(dots[row][half], Vec),
+                    splat(x[row].scale));
   }
   SHARDMESH_UNROLL
   for (int row = 0; row < Rows; ++row)

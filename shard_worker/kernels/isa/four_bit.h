@@ -7,14 +7,12 @@
 namespace shardmesh {
 namespace {
 
-constexpr int kInputsPerWord = 4;
-
 struct FourBitGroup {
   Halves scales[2], zeros[2];
 };
 
 inline int64_t four_bit_group_bytes(const Matrix& matrix) {
-  return sizeof(FourBitGroup) + matrix.group / kInputsPerWord * sizeof(Bits);
+  return sizeof(FourBitGroup) + matrix.group / kInputsAtOnce * sizeof(Bits);
 }
 
 // 16 + code, made by putting the code at the top of a float's fraction.
@@ -33,12 +31,12 @@ void pack_four_bit_column(const Matrix& matrix, int64_t panel, int half, int lan
     halves[half * kLanes + lane] = source.scales[output * groups + g];
     halves[(2 + half) * kLanes + lane] = source.zeros[output * groups + g];
     auto* word = reinterpret_cast<uint32_t*>(at + sizeof(FourBitGroup)) + lane;
-    for (int64_t k = 0; k < matrix.group; k += kInputsPerWord, word += kLanes, codes += 2)
+    for (int64_t k = 0; k < matrix.group; k += kInputsAtOnce, word += kLanes, codes += 2)
       *word |= uint32_t(codes[0] | codes[1] << 8) << 16 * half;
   }
 }
 
-// `x` is [input][Rows]. Each weight comes out exact, so the sums are those of its 32-bit form.
+// Each weight comes out exact, so the sums are those of its 32-bit form.
 template <int Rows>
 SHARDMESH_INLINE void add_four_bit_products(const Matrix& matrix, int64_t panel, const float* x,
                                             Vec (&sums)[Rows][2]) {
@@ -50,20 +48,21 @@ SHARDMESH_INLINE void add_four_bit_products(const Matrix& matrix, int64_t panel,
       offsets[half] = (-16.f - widen(load<Halves>(at + (2 + half) * sizeof(Halves)))) * scales[half];
     }
     at += sizeof(FourBitGroup);
-    for (int64_t k = 0; k < matrix.group; k += kInputsPerWord, at += sizeof(Bits)) {
+    for (int64_t k = 0; k < matrix.group; k += kInputsAtOnce, at += sizeof(Bits)) {
       fetch(at + kStreamingAhead);
       const Bits word = load<Bits>(at);
       SHARDMESH_UNROLL
-      for (int i = 0; i < kInputsPerWord; ++i, x += Rows) {
+      for (int i = 0; i < kInputsAtOnce; ++i) {
         SHARDMESH_UNROLL
         for (int half = 0; half < 2; ++half) {
           const Vec column =
               multiply_add(raised_code(word, 4 * half + i), scales[half], offsets[half]);
           SHARDMESH_UNROLL
           for (int row = 0; row < Rows; ++row)
-            sums[row][half] = multiply_add(splat(x[row]), column, sums[row][half]);
+            add_product(sums[row][half], splat(x[row * kInputsAtOnce + i]), column);
         }
       }
+      x += Rows * kInputsAtOnce;
     }
   }
 }

@@ -96,6 +96,17 @@ SHARDMESH_INLINE Halves narrow(Vec v) {
 }
 #endif
 
+// For a tile's sums. Left to itself, GCC moves them from register to register, and spills some.
+SHARDMESH_INLINE void add_product(Vec& sum, Vec a, Vec b) {
+#if defined(SHARDMESH_AVX512) || defined(SHARDMESH_AVX2)
+  Vec total = sum;
+  asm("vfmadd231ps %2, %1, %0" : "+v"(total) : "v"(a), "v"(b));
+  sum = total;
+#else
+  sum = multiply_add(a, b, sum);
+#endif
+}
+
 // Whether the processor has the dot product that takes each weight plus 128.
 inline bool has_offset_dots() {
 #if defined(SHARDMESH_AVX512)
@@ -133,8 +144,8 @@ SHARDMESH_INLINE Ints add_dots(Ints sums, Ints weights, Ints inputs) {
 
 SHARDMESH_INLINE Vec maximum(Vec a, Vec b) { return a > b ? a : b; }
 SHARDMESH_INLINE Vec clamp(Vec v, float low, float high) {
-  v = v < low ? splat(low) : v;
-  return v > high ? splat(high) : v;
+  v = maximum(splat(low), v);
+  return splat(high) < v ? splat(high) : v;
 }
 
 // Combines all lanes, half with half.
@@ -165,22 +176,24 @@ inline float largest_of(const float* values, int64_t count) {
   return largest_lane(best);
 }
 
-// e^x, and exactly 0 below -80, which keeps slow subnormals out of what follows.
+// e^x for x up to 80, and exactly 0 below -80, which keeps slow subnormals out of what follows.
 SHARDMESH_INLINE Vec exponential(Vec x) {
-  const Vec bounded = clamp(x, -80.f, 80.f);
-  const Vec shifted = multiply_add(bounded, splat(1.44269504f), splat(kRounder));
-  const Vec power = shifted - kRounder;
-  Vec rest = multiply_add(power, splat(-0.693359375f), bounded);
+  const Vec shifted = multiply_add(x, splat(1.44269504f), splat(kRounder + 127));
+  const Vec power = shifted - (kRounder + 127);
+  Vec rest = multiply_add(power, splat(-0.693359375f), x);
   rest = multiply_add(power, splat(2.12194440e-4f), rest);
   Vec series = splat(1.f / 720);
   constexpr float kTerms[] = {1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f};
   SHARDMESH_UNROLL
   for (float term : kTerms) series = multiply_add(series, rest, splat(term));
-  const Vec result = series * (Vec)(((Bits)shifted + 127) << 23);
+  const Vec result = series * (Vec)((Bits)shifted << 23);
   return x < -80.f ? Vec{} : result;
 }
 
-SHARDMESH_INLINE Vec sigmoid(Vec x) { return 1.f / (1.f + exponential(-x)); }
+// value / (1 + e^-x)
+SHARDMESH_INLINE Vec times_sigmoid(Vec value, Vec x) {
+  return value / (1.f + exponential(-maximum(splat(-80.f), x)));
+}
 
 // How far ahead of itself a loop fetches when it is bound by memory.
 constexpr int64_t kStreamingAhead = 2048;
@@ -202,13 +215,35 @@ inline char* panel_start(const Matrix& matrix, int64_t panel) {
   return static_cast<char*>(matrix.panels) + panel * matrix.panel_bytes;
 }
 
+constexpr int kStreams = 4;
+
+// What a tile fetches as it computes. One stream would leave most of the memory's rate unused, so
+// it reads at kStreams places that are `apart`, and moves each on by `step`.
+struct Prefetch {
+  const char* at;
+  int64_t step;
+  int64_t apart;
+};
+
 template <typename Body>
 void parallel(ThreadPool& pool, int64_t count, const Body& body) {
-  const Task task = [](const void* context, int64_t index) {
-    (*static_cast<const Body*>(context))(index);
+  const Task task = [](const void* context, int64_t index, const Place& place) {
+    const Body& work = *static_cast<const Body*>(context);
+    if constexpr (requires { work(index, place); })
+      work(index, place);
+    else
+      work(index);
   };
   run_tasks(pool, count, task, &body);
 }
+
+// Splits rows into tiles of nearly equal height: 8 rows run faster as 4 + 4 than as 6 + 2.
+struct Tiling {
+  int64_t rows, tiles;
+  Tiling(int64_t rows, int64_t tile_rows) : rows(rows), tiles(divide_up(rows, tile_rows)) {}
+  int64_t first_row(int64_t tile) const { return tile * rows / tiles; }
+  int64_t height(int64_t tile) const { return first_row(tile + 1) - first_row(tile); }
+};
 
 template <int N>
 struct Constant {

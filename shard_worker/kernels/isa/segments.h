@@ -1,0 +1,165 @@
+// A few queries against one segment of a context, and the merge of a query's segments.
+//
+// Segments begin at fixed positions, and keys and values are always read back from the cache. So a
+// query's result has the same bits in prefill and in decode, whoever computed which segment.
+#pragma once
+
+#include "kv_cache.h"
+
+namespace shardmesh {
+namespace {
+
+constexpr int kQueryTile = kAccumulators / 2;
+constexpr int kBlockVectors = kBlockTokens / kLanes;
+constexpr int64_t kScoreStride = kSegmentTokens + kBlockTokens;  // rows fall into unlike cache sets
+constexpr float kNoScore = -1e30f;
+
+// One token's query for one head.
+struct Query {
+  const float* vector;
+  int64_t first, context;  // it sees the tokens from the one up to the other
+  float* partials;         // for each segment: mixed values, the largest score, the weights' sum
+};
+
+// Blocks may be scattered, so the hardware cannot guess the next ones.
+struct Lookahead {
+  bool is_cold;                    // no earlier tile has read this segment
+  const uint16_t* keys[kStreams];  // the first ones that this thread will need afterwards
+};
+
+// Scores `Blocks` blocks from `first` on. `queries` is [dimension][Rows].
+template <int Rows, int Blocks>
+__attribute__((noinline)) void score(const HeadCache& kv, const float* queries, int64_t first,
+                                     int64_t end, bool is_cold, float* scores) {
+  constexpr int kVectors = Blocks * kBlockVectors;
+  const uint16_t *keys[Blocks], *upcoming[2][Blocks];
+  for (int b = 0; b < Blocks; ++b) {
+    keys[b] = kv.keys(first + b);
+    upcoming[0][b] = kv.values(first + b);
+    upcoming[1][b] = kv.keys(smaller(first + Blocks + b, end - 1));
+  }
+  Vec sums[Rows][kVectors] = {};
+  for (int64_t d = 0; d < kv.size; ++d, queries += Rows) {
+    if (is_cold)
+      for (int b = 0; b < Blocks; ++b) fetch(upcoming[d % 2][b] + d * kBlockTokens);
+    Vec tokens[kVectors];
+    SHARDMESH_UNROLL
+    for (int v = 0; v < kVectors; ++v)
+      tokens[v] = widen(
+          load<Halves>(keys[v / kBlockVectors] + d * kBlockTokens + v % kBlockVectors * kLanes));
+    SHARDMESH_UNROLL
+    for (int row = 0; row < Rows; ++row) {
+      SHARDMESH_UNROLL
+      for (int v = 0; v < kVectors; ++v) add_product(sums[row][v], splat(queries[row]), tokens[v]);
+    }
+  }
+  SHARDMESH_UNROLL
+  for (int row = 0; row < Rows; ++row) {
+    SHARDMESH_UNROLL
+    for (int v = 0; v < kVectors; ++v) store(scores + row * kScoreStride + v * kLanes, sums[row][v]);
+  }
+}
+
+// Turns scores into unscaled weights, zero outside `first` to `end`. Notes the largest and the sum.
+void exponentiate(float* scores, int64_t first, int64_t end, int64_t padded, float cap,
+                  float* noted) {
+  if (cap)
+    for (int64_t i = 0; i < padded; i += kLanes)
+      store(scores + i, times_sigmoid(splat(2 * cap), load(scores + i) * (2 / cap)) - cap);
+  for (int64_t i = 0; i < smaller(first, padded); ++i) scores[i] = -kInfinity;
+  for (int64_t i = larger(end, 0); i < padded; ++i) scores[i] = -kInfinity;
+  Vec best = splat(kNoScore), total = {};
+  for (int64_t i = 0; i < padded; i += kLanes) best = maximum(load(scores + i), best);
+  const float largest = noted[0] = largest_lane(best);
+  for (int64_t i = 0; i < padded; i += kLanes) {
+    const Vec weight = exponential(load(scores + i) - largest);
+    store(scores + i, weight);
+    total += weight;
+  }
+  noted[1] = sum_of(total);
+}
+
+// Lanes past the head's size read what follows in the block, and are dropped.
+template <int Rows, int Vectors>
+__attribute__((noinline)) void mix_values(const HeadCache& kv, int64_t block, int64_t tokens,
+                                          const float* weights, const Lookahead& ahead,
+                                          int64_t first_dimension, float* const* out) {
+  Vec sums[Rows][Vectors] = {};
+  const int64_t fetching = ahead.is_cold && !first_dimension ? kStreams * kv.size / 2 : 0;
+  for (int64_t start = 0; start < tokens; start += kBlockTokens, ++block) {
+    const uint16_t* values = kv.values(block) + first_dimension;
+    const uint64_t end = smaller(tokens, start + kBlockTokens);
+    for (uint64_t token = start; token < end; ++token, values += kv.size) {
+      if (start < fetching) fetch(ahead.keys[token % kStreams] + token / kStreams * kCacheLine / 2);
+      Vec dimensions[Vectors];
+      SHARDMESH_UNROLL
+      for (int v = 0; v < Vectors; ++v) dimensions[v] = widen(load<Halves>(values + v * kLanes));
+      const float* weight = weights + token;
+      SHARDMESH_UNROLL
+      for (int row = 0; row < Rows; ++row) {
+        SHARDMESH_UNROLL
+        for (int v = 0; v < Vectors; ++v)
+          add_product(sums[row][v], splat(weight[row * kScoreStride]), dimensions[v]);
+      }
+    }
+  }
+  SHARDMESH_UNROLL
+  for (int row = 0; row < Rows; ++row) {
+    SHARDMESH_UNROLL
+    for (int v = 0; v < Vectors; ++v) store(out[row] + first_dimension + v * kLanes, sums[row][v]);
+  }
+}
+
+// `scaled` has the queries as [dimension][Rows].
+template <int Rows>
+void attend_segment(const HeadCache& kv, const Query* queries, const float* scaled,
+                    int64_t segment, float cap, const Lookahead& ahead) {
+  int64_t first = queries[0].first, end = queries[0].context;
+  for (int row = 1; row < Rows; ++row)
+    first = smaller(first, queries[row].first), end = larger(end, queries[row].context);
+  const int64_t first_block = larger(first, segment * kSegmentTokens) / kBlockTokens;
+  const int64_t start = first_block * kBlockTokens;
+  const int64_t tokens = smaller(end, (segment + 1) * kSegmentTokens) - start;
+  const int64_t blocks = divide_up(tokens, kBlockTokens), room = partial_floats(kv.size);
+
+  alignas(kCacheLine) float scores[Rows * kScoreStride];
+  constexpr int kVectors = smaller(4, kAccumulators / Rows / 2 * 2);
+  constexpr int kBlocks = larger(1, kVectors / kBlockVectors);
+  for (int64_t block = 0; block < blocks; block += kBlocks)
+    with_constant<kBlocks>(blocks - block, [&]<int Blocks>(Constant<Blocks>) {
+      score<Rows, Blocks>(kv, scaled, first_block + block, first_block + blocks, ahead.is_cold,
+                          scores + block * kBlockTokens);
+    });
+  float* out[Rows];
+  for (int row = 0; row < Rows; ++row) {
+    out[row] = queries[row].partials + segment * room;
+    exponentiate(scores + row * kScoreStride, queries[row].first - start,
+                 queries[row].context - start, blocks * kBlockTokens, cap, out[row] + room - 2);
+  }
+  for (int64_t d = 0; d < kv.size; d += kVectors * kLanes)
+    with_constant<kVectors>(divide_up(kv.size - d, kLanes), [&]<int Vectors>(Constant<Vectors>) {
+      mix_values<Rows, Vectors>(kv, first_block, tokens, scores, ahead, d, out);
+    });
+}
+
+void merge_segments(const Query& query, int64_t size, float* out) {
+  const int64_t room = partial_floats(size);
+  float* const first = query.partials + query.first / kSegmentTokens * room;
+  float* const end = query.partials + divide_up(query.context, kSegmentTokens) * room;
+  float largest = kNoScore, total = 0;
+  for (float* part = first; part < end; part += room)
+    largest = part[room - 2] > largest ? part[room - 2] : largest;
+  for (float* part = first; part < end; part += room) {
+    part[room - 2] = exponential(splat(part[room - 2] - largest))[0];  // now its weight
+    total += part[room - 2] * part[room - 1];
+  }
+  for (int64_t d = 0; d < size; d += kLanes) {
+    Vec sum = {};
+    for (float* part = first; part < end; part += room)
+      sum = multiply_add(load(part + d), splat(part[room - 2]), sum);
+    store_up_to(out + d, size - d, sum * (1 / total));
+  }
+}
+
+}  // namespace
+}  // namespace shardmesh

@@ -1,0 +1,123 @@
+// float32 rows times packed weights. Every output is one chain of multiply-adds over the inputs
+// in order, whatever the tile, thread or batch, so a row's result depends on that row alone.
+#pragma once
+
+#include "panels.h"
+
+namespace shardmesh {
+namespace {
+
+// Narrow vectors take two panels a tile, and so fewer rows.
+constexpr int kTileRows = kLanes > 4 ? kAccumulators / 2 : 6;
+constexpr int kEightBitTileRows = kAccumulators / 4;  // each has an integer sum and a float one
+static_assert(kStreams == kInputsAtOnce);  // each input of a round fetches for one
+
+inline int64_t padded_inputs(const Matrix& matrix) {
+  return divide_up(matrix.inputs, kInputsAtOnce) * kInputsAtOnce;
+}
+
+template <typename Panel>
+constexpr int64_t kInputBytes = kPanelWidth * sizeof(typename Panel::Weight);
+
+template <int Count>
+SHARDMESH_INLINE void activate(Activation activation, Vec* values, int stride) {
+  const auto each = [&](const auto& function) {
+    SHARDMESH_UNROLL
+    for (int i = 0; i < Count; ++i) values[i * stride] = function(values[i * stride]);
+  };
+  if (activation == Activation::silu) each([](Vec x) { return times_sigmoid(x, x); });
+  if (activation == Activation::relu) each([](Vec x) { return maximum(x, Vec{}); });
+  if (activation == Activation::gelu_tanh)
+    each([](Vec x) { return times_sigmoid(x, x * (1.59576912f + 0.0713548163f * x * x)); });
+}
+
+// `sums` is [row][half].
+template <int Rows>
+__attribute__((noinline)) void write_panel(const Matrix& matrix, int64_t panel, Vec* sums,
+                                           float* out) {
+  const int64_t column = panel * (matrix.gated ? kLanes : kPanelWidth);
+  const int64_t stride = matrix.outputs, left = stride - column;
+  for (int half = 0; half < 2; ++half) {
+    const Vec bias = load(matrix.bias + panel * kPanelWidth + half * kLanes);
+    for (int row = 0; row < Rows; ++row) sums[2 * row + half] += bias;
+    if (!half || !matrix.gated) activate<Rows>(matrix.activation, sums + half, 2);
+  }
+  out += column;
+  if (matrix.gated)
+    for (int row = 0; row < Rows; ++row)
+      store_up_to(out + row * stride, left, sums[2 * row] * sums[2 * row + 1]);
+  else
+    for (int i = 0; i < 2 * Rows; ++i)
+      store_up_to(out + i / 2 * stride + i % 2 * kLanes, left - i % 2 * kLanes, sums[i]);
+}
+
+template <int Rows, int Vectors>
+SHARDMESH_INLINE void write_tile(const Matrix& matrix, int64_t panel,
+                                 const Vec (&sums)[Rows][Vectors], float* out) {
+  Vec results[Vectors / 2][2 * Rows];  // passing `sums` would keep it out of registers
+  SHARDMESH_UNROLL
+  for (int row = 0; row < Rows; ++row) {
+    SHARDMESH_UNROLL
+    for (int v = 0; v < Vectors; ++v) results[v / 2][2 * row + v % 2] = sums[row][v];
+  }
+  for (int p = 0; p < Vectors / 2; ++p) write_panel<Rows>(matrix, panel + p, results[p], out);
+}
+
+// A store that misses the caches would hold up all that follows it.
+SHARDMESH_INLINE void fetch_outputs(const Matrix& matrix, int64_t panel, int rows, float* out) {
+  out += panel * (matrix.gated ? kLanes : kPanelWidth);
+  for (int row = 0; row < rows; ++row, out += matrix.outputs) {
+    fetch(out);
+    if (!matrix.gated) fetch(out + kLanes);
+  }
+}
+
+template <int Rows>
+__attribute__((noinline)) void multiply_four_bit_tile(const Matrix& matrix, int64_t panel,
+                                                      const float* x, float* out) {
+  fetch_outputs(matrix, panel, Rows, out);
+  Vec sums[Rows][2] = {};
+  add_four_bit_products<Rows>(matrix, panel, x, sums);
+  write_tile(matrix, panel, sums, out);
+}
+
+template <int Rows, bool Offset>
+__attribute__((noinline)) void multiply_eight_bit_tile(const Matrix& matrix, int64_t panel,
+                                                       const RoundedInputs* x, Prefetch prefetch,
+                                                       float* out) {
+  fetch_outputs(matrix, panel, Rows, out);
+  Vec sums[Rows][2] = {};
+  add_eight_bit_products<Rows, Offset>(matrix, panel, x, prefetch, sums);
+  write_tile(matrix, panel, sums, out);
+}
+
+template <typename Panel, int Rows, int Panels>
+__attribute__((noinline)) void multiply_tile(const Matrix& matrix, int64_t panel, const float* x,
+                                             Prefetch prefetch, float* out) {
+  const auto* weights = panel_at<Panel>(matrix, panel);
+  const int64_t stride = matrix.panel_bytes / sizeof(*weights);
+  const bool past_caches = Rows == 1 && prefers_fetching_past_caches();
+  fetch_outputs(matrix, panel, Rows, out);
+  Vec sums[Rows][2 * Panels] = {};
+  for (const auto* end = weights + stride; weights < end; x += Rows * kInputsAtOnce) {
+    SHARDMESH_UNROLL
+    for (int k = 0; k < kInputsAtOnce; ++k, weights += kPanelWidth) {
+      for (int line = 0; line < Panels * kInputBytes<Panel>; line += kCacheLine)
+        fetch(prefetch.at + k * prefetch.apart + line, past_caches);
+      Vec columns[2 * Panels];
+      SHARDMESH_UNROLL
+      for (int v = 0; v < 2 * Panels; ++v) columns[v] = Panel::read(weights + v / 2 * stride, v % 2);
+      SHARDMESH_UNROLL
+      for (int row = 0; row < Rows; ++row) {
+        const Vec value = splat(x[row * kInputsAtOnce + k]);
+        SHARDMESH_UNROLL
+        for (int v = 0; v < 2 * Panels; ++v) add_product(sums[row][v], value, columns[v]);
+      }
+    }
+    prefetch.at += prefetch.step;
+  }
+  write_tile(matrix, panel, sums, out);
+}
+
+}  // namespace
+}  // namespace shardmesh
