@@ -145,6 +145,10 @@ static constexpr int64_t share_start(int64_t count, int64_t thread, int64_t thre
 using Task = void (*)(const void* context, int64_t index, const Place&);
 void run_tasks(ThreadPool&, int64_t count, Task task, const void* context);
 
+// Until its next task, the calling thread may fetch these bytes, unless it is the one that hands
+// out tasks. That one runs Python between kernels, and the memory would stand still meanwhile.
+void fetch_when_idle(const char* start, int64_t bytes);
+
 // The calling thread's working memory, valid until it asks again.
 float* thread_scratch(int64_t floats);
 

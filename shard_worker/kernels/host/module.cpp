@@ -9,6 +9,7 @@
 #include "exchange.h"
 #include "instruction_sets.h"
 #include "matrix_shape.h"
+#include "row_pool.h"
 #include "step_layout.h"
 #include "thread_pool.h"
 #include "weight_arena.h"
@@ -37,6 +38,20 @@ void require_shape(const A& array, size_t rows, size_t width, const char* messag
   require(array.shape(0) == rows && array.shape(1) == width, message);
 }
 
+using NewRows = nb::ndarray<nb::numpy, float, nb::ndim<2>>;
+
+// `fill` runs without Python's lock.
+template <typename Fill>
+NewRows new_rows(size_t rows, size_t width, const Fill& fill) {
+  float* const values = RowPool::take(rows * width);
+  const nb::capsule owner(values, RowPool::give_back);
+  {
+    const nb::gil_scoped_release without_gil;
+    fill(values);
+  }
+  return NewRows(values, {rows, width}, owner);
+}
+
 const KernelSet& kernel_set_named(const std::string& name) {
   for (const KernelSet* set : usable_kernel_sets())
     if (name == set->name) return *set;
@@ -47,6 +62,17 @@ struct PackedMatrix {
   std::shared_ptr<Matrix> matrix;
   const KernelSet* packed_by;
   std::shared_ptr<char> memory;
+};
+
+struct HeldNorm {
+  std::vector<float> weight, bias;
+  int64_t width;
+  float epsilon;
+  bool centered;
+
+  Norm norm() const {
+    return {weight.data(), bias.empty() ? nullptr : bias.data(), width, epsilon, centered};
+  }
 };
 
 class Kernels {
@@ -94,48 +120,48 @@ class Kernels {
     return {shared, &set_, std::move(memory)};
   }
 
-  void product(const PackedMatrix& packed, const Rows& x, const Rows& out) {
+  NewRows product(const PackedMatrix& packed, const Rows& x) {
     const Matrix& matrix = own(packed);
     require_shape(x, x.shape(0), matrix.inputs, "x does not match the matrix");
-    require_shape(out, x.shape(0), matrix.outputs, "out does not match x and the matrix");
-    set_.product(pool_, matrix, x.data(), x.shape(0), out.data());
+    return new_rows(x.shape(0), matrix.outputs,
+                    [&](float* out) { set_.product(pool_, matrix, x.data(), x.shape(0), out); });
   }
 
-  void lookup(const PackedMatrix& packed, const Array<const int64_t, 1>& ids, const Rows& out) {
+  NewRows lookup(const PackedMatrix& packed, const Array<const int64_t, 1>& ids) {
     const Matrix& matrix = own(packed);
     require(!matrix.gated && matrix.type <= WeightType::float32, "it has no rows to look up");
-    require_shape(out, ids.size(), matrix.inputs, "out does not match ids and the matrix");
-    set_.lookup(matrix, ids.data(), ids.size(), out.data());
+    return new_rows(ids.size(), matrix.inputs,
+                    [&](float* out) { set_.lookup(matrix, ids.data(), ids.size(), out); });
   }
 
-  void add_norm(const Rows& x, const Rows& residual, const Vector& weight,
-                const std::optional<Vector>& bias, float epsilon, bool centered, const Rows& out) {
-    for (const Rows* rows : {&x, &residual, &out})
-      require_shape(*rows, x.shape(0), weight.size(), "x, residual, weight and out do not match");
-    require(!bias || bias->size() == weight.size(), "weight and bias do not match");
-    const Norm norm = {weight.data(), bias ? bias->data() : nullptr, int64_t(weight.size()),
-                       epsilon, centered};
-    set_.add_norm(pool_, norm, x.data(), residual.data(), x.shape(0), out.data());
+  NewRows add_norm(const HeldNorm& held, const Rows& x, const Rows& residual) {
+    const Norm norm = held.norm();
+    require(std::ssize(held.weight) == norm.width, "the norm has several heads");
+    for (const Rows* rows : {&x, &residual})
+      require_shape(*rows, x.shape(0), norm.width, "x, residual and the norm do not match");
+    return new_rows(x.shape(0), norm.width, [&](float* out) {
+      set_.add_norm(pool_, norm, x.data(), residual.data(), x.shape(0), out);
+    });
   }
 
-  void norm_heads(const Rows& x, const Array<const float, 2>& weight, float epsilon,
-                  bool centered) {
-    require(weight.size() <= x.shape(1), "x has fewer heads than the weight");
-    const Norm norm = {weight.data(), nullptr, int64_t(weight.shape(1)), epsilon, centered};
-    set_.norm_heads(pool_, norm, weight.shape(0), x.data(), x.shape(0), x.shape(1));
+  void norm_heads(const HeldNorm& held, const Rows& x) {
+    require(held.weight.size() <= x.shape(1), "x has fewer heads than the norm");
+    set_.norm_heads(pool_, held.norm(), held.weight.size() / held.width, x.data(), x.shape(0),
+                    x.shape(1));
   }
 
-  void attend(const Heads& heads, const StepLayout& step, const Rows& qkv,
-              const Array<uint16_t, 2>& cache, const Rows& out) {
+  NewRows attend(const Heads& heads, const StepLayout& step, const Rows& qkv,
+                 const Array<uint16_t, 2>& cache) {
     require(2 * step.batch.pairs <= heads.size, "the rope frequencies do not match the heads");
     require_shape(qkv, step.rows, (heads.queries + 2 * heads.kvs) * heads.size,
                   "qkv does not match the step");
-    require_shape(out, step.rows, heads.queries * heads.size, "out does not match the step");
     require_shape(cache, std::max<size_t>(cache.shape(0), step.blocks_needed),
                   heads.kvs * 2 * kBlockTokens * heads.size, "the cache does not match the step");
     const size_t floats = step.partials * heads.queries * partial_floats(heads.size);
     partials_.resize(std::max(floats, partials_.size()));
-    set_.attend(pool_, heads, step.batch, qkv.data(), cache.data(), partials_.data(), out.data());
+    return new_rows(step.rows, heads.queries * heads.size, [&](float* out) {
+      set_.attend(pool_, heads, step.batch, qkv.data(), cache.data(), partials_.data(), out);
+    });
   }
 
   using Draw = std::tuple<float, int64_t, float, float, uint64_t>;
@@ -181,6 +207,13 @@ void bind_kernels(nb::module_& module) {
       .value("gelu_tanh", Activation::gelu_tanh)
       .value("relu", Activation::relu);
   nb::class_<PackedMatrix>(module, "PackedMatrix");
+  nb::class_<HeldNorm>(module, "Norm")
+      .def("__init__", [](HeldNorm* self, std::vector<float> weight, std::vector<float> bias,
+                          int64_t width, float epsilon, bool centered) {
+        require(width > 0 && weight.size() % width == 0, "the weight has no whole heads");
+        require(bias.empty() || std::ssize(bias) == width, "weight and bias do not match");
+        new (self) HeldNorm{std::move(weight), std::move(bias), width, epsilon, centered};
+      });
   nb::class_<StepLayout>(module, "StepLayout")
       .def(nb::init<std::vector<StepLayout::Chunk>, const std::vector<float>&, float, float,
                     int64_t, float>());
@@ -196,14 +229,11 @@ void bind_kernels(nb::module_& module) {
   nb::class_<Kernels>(module, "Kernels")
       .def(nb::init<const std::string&, int>())
       .def("pack", &Kernels::pack, without_gil)
-      .def("product", &Kernels::product, "matrix"_a, "x"_a, "out"_a.noconvert(), without_gil)
-      .def("lookup", &Kernels::lookup, "matrix"_a, "ids"_a, "out"_a.noconvert(), without_gil)
-      .def("add_norm", &Kernels::add_norm, "x"_a, "residual"_a.noconvert(), "weight"_a,
-           "bias"_a.none(), "epsilon"_a, "centered"_a, "out"_a.noconvert(), without_gil)
-      .def("norm_heads", &Kernels::norm_heads, "x"_a.noconvert(), "weight"_a, "epsilon"_a,
-           "centered"_a, without_gil)
-      .def("attend", &Kernels::attend, "heads"_a, "step"_a, "qkv"_a, "cache"_a.noconvert(),
-           "out"_a.noconvert(), without_gil)
+      .def("product", &Kernels::product)
+      .def("lookup", &Kernels::lookup)
+      .def("add_norm", &Kernels::add_norm, "norm"_a, "x"_a, "residual"_a.noconvert())
+      .def("norm_heads", &Kernels::norm_heads, "norm"_a, "x"_a.noconvert(), without_gil)
+      .def("attend", &Kernels::attend, "heads"_a, "step"_a, "qkv"_a, "cache"_a.noconvert())
       .def("sample", &Kernels::sample, without_gil);
 }
 

@@ -6,6 +6,27 @@ namespace shardmesh {
 
 using namespace std::chrono_literals;
 
+namespace {
+
+constexpr int64_t kMostFetched = 384 << 10;  // it must stay in the core's own cache
+constexpr int64_t kPage = 4096, kPagesAtOnce = 4;
+thread_local const char *fetched, *fetch_end;
+
+template <typename Condition>
+void fetch_until(const Condition& needed) {
+  for (; fetched < fetch_end && !needed(); fetched += kPagesAtOnce * kPage)
+    for (int64_t line = 0; line < kPage; line += 64)
+      for (int64_t page = 0; page < kPagesAtOnce; ++page)
+        __builtin_prefetch(fetched + page * kPage + line, 0, 2);
+}
+
+}  // namespace
+
+void fetch_when_idle(const char* start, int64_t bytes) {
+  fetched = start;
+  fetch_end = start + std::min(bytes, kMostFetched);
+}
+
 ThreadPool::ThreadPool(int threads) : shares_(threads) {
   for (int helper = 1; helper < threads; ++helper)
     helpers_.emplace_back([this, helper] { serve(helper); });
@@ -71,6 +92,7 @@ void ThreadPool::serve(int thread) {
   uint64_t seen = 0;
   const auto needed = [&] { return jobs_ != seen || stopping_; };
   while (!stopping_) {
+    fetch_until(needed);
     if (!spin_until(needed, 300us)) {
       std::unique_lock lock(mutex_);
       ++sleepers_;

@@ -68,7 +68,7 @@ SHARDMESH_INLINE void add_eight_bit_products(const Matrix& matrix, int64_t panel
     for (int word = 0; word < kWordsPerGroup; ++word, at += 2 * sizeof(Ints)) {
       const char* stream = prefetch.at + word % kStreams * prefetch.apart;
       for (int line = 0; line < 2 * 4 * kLanes; line += kCacheLine)
-        fetch(stream + word / kStreams * prefetch.step / 2 + line);
+        fetch<Rows == 1>(stream + word / kStreams * prefetch.step / 2 + line);
       const Ints weights[] = {load<Ints>(at), load<Ints>(at + sizeof(Ints))};
       SHARDMESH_UNROLL
       for (int row = 0; row < Rows; ++row) {

@@ -7,6 +7,8 @@
 namespace shardmesh {
 namespace {
 
+constexpr int64_t kStreamingAhead = 2048;
+
 struct FourBitGroup {
   Halves scales[2], zeros[2];
 };

@@ -126,6 +126,8 @@ void product(ThreadPool& pool, const Matrix& matrix, const float* x, int64_t row
       const int64_t theirs = matrix.next.panel_count / kStripPanels;
       const int64_t first = share_start(bands.tiles * theirs, place.thread, place.threads) % theirs;
       upcoming = matrix.next.panels + first * kStripPanels * matrix.next.panel_bytes;
+      fetch_when_idle(upcoming + kStripPanels * matrix.panel_bytes,
+                      matrix.next.panel_count * matrix.next.panel_bytes / place.threads);
     }
     multiply({matrix, task % strips * kStripPanels, upcoming, tiling, out + row * matrix.outputs},
              prepared);

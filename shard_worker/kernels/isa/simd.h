@@ -195,20 +195,10 @@ SHARDMESH_INLINE Vec times_sigmoid(Vec value, Vec x) {
   return value / (1.f + exponential(-maximum(splat(-80.f), x)));
 }
 
-// How far ahead of itself a loop fetches when it is bound by memory.
-constexpr int64_t kStreamingAhead = 2048;
-
-// For memory that is read once, AMD's cores are fastest with a fetch that skips the outer caches.
-inline bool prefers_fetching_past_caches() {
-#if defined(__x86_64__)
-  return __builtin_cpu_is("amd");
-#else
-  return false;
-#endif
-}
-
-SHARDMESH_INLINE void fetch(const void* address, bool past_caches = false) {
-  past_caches ? __builtin_prefetch(address, 0, 0) : __builtin_prefetch(address, 0, 2);
+// Into the second cache, or all the way into the first.
+template <bool Nearest = false>
+SHARDMESH_INLINE void fetch(const void* address) {
+  __builtin_prefetch(address, 0, Nearest ? 3 : 2);
 }
 
 inline char* panel_start(const Matrix& matrix, int64_t panel) {

@@ -96,14 +96,13 @@ __attribute__((noinline)) void multiply_tile(const Matrix& matrix, int64_t panel
                                              Prefetch prefetch, float* out) {
   const auto* weights = panel_at<Panel>(matrix, panel);
   const int64_t stride = matrix.panel_bytes / sizeof(*weights);
-  const bool past_caches = Rows == 1 && prefers_fetching_past_caches();
   fetch_outputs(matrix, panel, Rows, out);
   Vec sums[Rows][2 * Panels] = {};
   for (const auto* end = weights + stride; weights < end; x += Rows * kInputsAtOnce) {
     SHARDMESH_UNROLL
     for (int k = 0; k < kInputsAtOnce; ++k, weights += kPanelWidth) {
       for (int line = 0; line < Panels * kInputBytes<Panel>; line += kCacheLine)
-        fetch(prefetch.at + k * prefetch.apart + line, past_caches);
+        fetch<Rows == 1>(prefetch.at + k * prefetch.apart + line);
       Vec columns[2 * Panels];
       SHARDMESH_UNROLL
       for (int v = 0; v < 2 * Panels; ++v) columns[v] = Panel::read(weights + v / 2 * stride, v % 2);

@@ -1,6 +1,7 @@
 """The compiled kernels. A row's result never depends on the other rows of its batch."""
 
 import contextlib
+import functools
 import mmap
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -42,19 +43,10 @@ class CpuBackend:
         return HostMixture(self, shape, router, experts, activation)
 
     def add_norm(self, norm: Norm) -> Callable[[Floats, Floats], Floats]:
-        scale, bias = _floats(norm.weight), None if norm.bias is None else _floats(norm.bias)
-        epsilon, centered = norm.epsilon, norm.centered
-
-        def add_norm(x: Floats, residual: Floats) -> Floats:
-            out = np.empty(x.shape, np.float32)
-            self._kernels.add_norm(x, residual, scale, bias, epsilon, centered, out)
-            return out
-
-        return add_norm
+        return functools.partial(self._kernels.add_norm, _held(norm))
 
     def head_norm(self, norm: Norm) -> Callable[[Floats], None]:
-        scale = _floats(norm.weight)
-        return lambda x: self._kernels.norm_heads(x, scale, norm.epsilon, norm.centered)
+        return functools.partial(self._kernels.norm_heads, _held(norm))
 
     def paged_attention(
         self, heads: Heads, layers: Sequence[Attention], blocks: int
@@ -80,21 +72,16 @@ class _Linear:
             self._order = None if first.order is None else first.order.numpy()
         else:
             kind = _WEIGHT_TYPES[first.dtype]
-        self._outputs, self._inputs = first.shape
         unpacked = list(map(_unpacked, parts))
         self._matrix = kernels.pack(
             kind, parts[0].to_int8, _kernels.Activation[activation], unpacked
         )
 
     def __call__(self, x: Floats, /) -> Floats:
-        out = np.empty((len(x), self._outputs), np.float32)
-        self._kernels.product(self._matrix, x if self._order is None else x[:, self._order], out)
-        return out
+        return self._kernels.product(self._matrix, x if self._order is None else x[:, self._order])
 
     def lookup(self, ids: Ids) -> Floats:
-        out = np.empty((len(ids), self._inputs), np.float32)
-        self._kernels.lookup(self._matrix, np.asarray(ids), out)
-        return out
+        return self._kernels.lookup(self._matrix, np.asarray(ids))
 
 
 class _PagedAttention:
@@ -108,7 +95,6 @@ class _PagedAttention:
         self._kernels = kernels
         self._kinds = list(dict.fromkeys(layers))
         self._kind_of_layer = list(map(self._kinds.index, layers))
-        self._width = len(heads.queries) * heads.size
         group_offset = heads.queries.start % heads.group_size
         self._heads = _kernels.Heads(len(heads.queries), heads.size, heads.group_size, group_offset)
         block_values = len(heads.kvs) * 2 * BLOCK_TOKENS * heads.size
@@ -125,10 +111,8 @@ class _PagedAttention:
         return positions_of(self._spans)
 
     def __call__(self, layer: int, qkv: Floats, /) -> Floats:
-        out = np.empty((len(qkv), self._width), np.float32)
         step = self._steps[self._kind_of_layer[layer]]
-        self._kernels.attend(self._heads, step, qkv, self._caches[layer], out)
-        return out
+        return self._kernels.attend(self._heads, step, qkv, self._caches[layer])
 
 
 def _untouched_halves(rows: int, width: int) -> NDArray[np.uint16]:
@@ -137,6 +121,12 @@ def _untouched_halves(rows: int, width: int) -> NDArray[np.uint16]:
     with contextlib.suppress(OSError):  # a kernel without huge pages refuses the advice
         memory.madvise(mmap.MADV_NOHUGEPAGE)
     return np.frombuffer(memory, np.uint16).reshape(rows, width)
+
+
+def _held(norm: Norm) -> _kernels.Norm:
+    bias = [] if norm.bias is None else norm.bias.tolist()
+    weight, width = norm.weight.flatten().tolist(), norm.weight.shape[-1]
+    return _kernels.Norm(weight, bias, width, norm.epsilon, norm.centered)
 
 
 def _floats(tensor: Tensor) -> Floats:
