@@ -14,7 +14,7 @@ from pathlib import Path
 from benchmarks import contenders
 from benchmarks.ceilings import Meter, ceiling, metering
 from benchmarks.contenders import INT8, LLAMA_Q8, NGRAM, OURS, TRANSFORMERS, TWO_SHARDS, Peer
-from benchmarks.mesh import Mesh, peak_memory, serving
+from benchmarks.mesh import Mesh, downloaded, peak_memory, serving
 from benchmarks.peers.protocol import Job, Settings
 from benchmarks.prose import Prose
 from benchmarks.results import Results
@@ -23,9 +23,8 @@ from benchmarks.workloads import LONG, WORKLOADS, Workload
 from shardmesh import Client
 from shardmesh_common.errors import OperatorError
 from shardmesh_models.architecture import Architecture
-from shardmesh_models.checkpoint import read_checkpoint, weight_files
+from shardmesh_models.checkpoint import read_checkpoint
 from shardmesh_models.json_files import read_object
-from shardmesh_models.sources import download_weights, find_small_files
 
 _MESH_FLAGS = {INT8: ["--quantization=int8"], NGRAM: ["--speculative-method=ngram"]}
 # Beside the rows that are workloads: who runs what for each further row.
@@ -64,12 +63,8 @@ class Plan:
 class Contest:
     def __init__(self, name: str, plan: Plan) -> None:
         self._name, self._plan, self._entrants = name, plan, plan.entrants()
-        source = find_small_files(name, None)
-        if source.commit:
-            files = weight_files(source.folder, source.file_names)
-            download_weights(name, source.commit, files, lambda _: None)
-        self._folder = source.folder
-        self._model = Architecture.from_config(read_object(source.folder / "config.json"))
+        self._folder = downloaded(name)
+        self._model = Architecture.from_config(read_object(self._folder / "config.json"))
         self._meshes: dict[str, Mesh] = {}
         self._peers: dict[str, Peer] = {}
         self._started = time.monotonic()

@@ -17,8 +17,10 @@ import psutil
 from benchmarks.workloads import Workload
 from shardmesh import AsyncClient, Client, SamplingParams, ShardmeshError
 from shardmesh_common.addresses import free_ports
+from shardmesh_models.checkpoint import weight_files
+from shardmesh_models.sources import download_weights, find_small_files
 
-_SHARDMESH = (sys.executable, "-m", "shardmesh_cli")
+SHARDMESH = (sys.executable, "-m", "shardmesh_cli")
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,7 @@ class Mesh:
         return (used() - before) / seconds
 
     def group(self) -> dict[str, Any]:
-        command = [*_SHARDMESH, "status", "--json", f"--scheduler={self.scheduler}"]
+        command = [*SHARDMESH, "status", "--json", f"--scheduler={self.scheduler}"]
         return json.loads(subprocess.check_output(command, timeout=30))["groups"][0]
 
     async def _run(self, workload: Workload) -> float:
@@ -60,10 +62,18 @@ class Mesh:
         return workload.counted_tokens / seconds
 
 
+def downloaded(model: str) -> Path:
+    source = find_small_files(model, None)
+    if source.commit:
+        files = weight_files(source.folder, source.file_names)
+        download_weights(model, source.commit, files, lambda _: None)
+    return source.folder
+
+
 @contextlib.contextmanager
 def serving(model: str, *flags: str, variables: Mapping[str, str] | None = None) -> Iterator[Mesh]:
     http, grpc, scheduler = free_ports(3)
-    command = [*_SHARDMESH, "serve", model, *flags, f"--port={http}", f"--grpc-port={grpc}"]
+    command = [*SHARDMESH, "serve", model, *flags, f"--port={http}", f"--grpc-port={grpc}"]
     command.append(f"--scheduler-port={scheduler}")
     started = time.perf_counter()
     with subprocess.Popen(command, env={**os.environ, **(variables or {})}) as serve:

@@ -6,7 +6,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from benchmarks.contenders import LIKE_FOR_LIKE, OURS
-from benchmarks.results import Results
+from benchmarks.results import Results, Target
 from shardmesh_cli.bench.svg import ACCENT, MUTED, Drawing
 
 _TITLES = {
@@ -36,28 +36,32 @@ def as_markdown(results: Results) -> str:
             ("Median ceiling", results.median_ceilings),
         ):
             rows.append([label, *(f"{found[w]:.1f}" if w in found else "" for w in speeds)])
-        parts.append(_table(["Tokens a second: median (range)", *(f"`{w}`" for w in speeds)], rows))
-    targets = [
-        (
-            one.figure,
-            f"{one.measured:.4g}",
-            f"At {'least' if one.is_floor else 'most'} {one.bound}"
-            + ("" if one.is_met else ", **missed**"),
-        )
-        for one in results.targets()
-    ]
-    parts.append(_table(["Figure", "Measured", "Target"], targets))
+        parts.append(table(["Tokens a second: median (range)", *(f"`{w}`" for w in speeds)], rows))
+    parts.append(table_of_targets(results.targets()))
     if results.perplexities:
         rows = [[name, f"{value:.3f}"] for name, value in results.perplexities.items()]
-        parts.append(_table(["Weights", "Perplexity"], rows))
+        parts.append(table(["Weights", "Perplexity"], rows))
     if results.settings:
         rows = [
             [peer, f"`{workload}`", ", ".join(f"{key}={value}" for key, value in chosen.items())]
             for peer, each in results.settings.items()
             for workload, chosen in each.items()
         ]
-        parts.append(_table(["Peer", "Workload", "Best settings"], rows))
+        parts.append(table(["Peer", "Workload", "Best settings"], rows))
     return "\n\n".join(parts) + "\n"
+
+
+def table_of_targets(targets: Iterable[Target]) -> str:
+    rows = [
+        (
+            one.figure,
+            f"{one.measured:,.0f}" if one.measured >= 1000 else f"{one.measured:.4g}",
+            f"At {'least' if one.is_floor else 'most'} {one.bound:,}"
+            + ("" if one.is_met else ", **missed**"),
+        )
+        for one in targets
+    ]
+    return table(["Figure", "Measured", "Target"], rows)
 
 
 def as_plot(results: Results) -> str:
@@ -101,6 +105,6 @@ def _spread(results: Results, workload: str, name: str) -> str:
     return f"{results.medians(workload)[name]:.1f} ({ends})"
 
 
-def _table(heads: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+def table(heads: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     lines = [f"| {' | '.join(cells)} |" for cells in (heads, *rows)]
     return "\n".join([lines[0], "|---" * len(heads) + "|", *lines[1:]])

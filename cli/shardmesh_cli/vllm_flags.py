@@ -26,12 +26,18 @@ _IGNORED_OPTIONS = {"block-size", "distributed-executor-backend", "swap-space"}
 _ONLY_VALUES = {
     "scheduling-policy": ("fcfs", "priority"),
 }
+_INSTEAD = {
+    "disable-log-requests": " A router takes --no-log-requests.",
+    "distributed-executor-backend": " `shardmesh ray` starts a cell on a Ray cluster.",
+}
 FOREIGN_FLAGS = {*_IGNORED_SWITCHES, *_IGNORED_OPTIONS, *_ONLY_VALUES}
 
 
 def accept_foreign_flag(name: str, value: str) -> None:
     if name not in _ONLY_VALUES:
-        _log.info("--%s has no effect in Shardmesh, and is ignored.", name)
+        _log.info(
+            "--%s has no effect in Shardmesh, and is ignored.%s", name, _INSTEAD.get(name, "")
+        )
     elif value not in _ONLY_VALUES[name]:
         raise OperatorError(f"--{name} {value} is not supported. Leave the flag out.")
 
@@ -46,6 +52,8 @@ def translate_arguments(arguments: list[str]) -> list[str]:
         name = flag[2:].replace("_", "-")
         if not flag.startswith("--"):
             kept.append(argument)
+        elif name == "disable-log-requests" and not equals and kept[:1] in (["serve"], ["router"]):
+            kept.append("--no-log-requests")
         elif name not in FOREIGN_FLAGS:
             kept.append(f"--{name}{equals}{value}")
         elif equals or name in _IGNORED_SWITCHES:

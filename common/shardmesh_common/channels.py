@@ -15,6 +15,7 @@ from shardmesh_common.addresses import Address, listen
 # Tokenizer files and long prompts travel in single messages.
 _MAX_MESSAGE_BYTES = 512 * 2**20
 _MAX_BURST = 32_768
+_BURST_SECONDS = 120
 _UNWIND_SECONDS = 1
 _SMALL_SEGMENT_BYTES = 1200  # with its headers, within the 1280 bytes that any IPv6 path carries
 
@@ -65,6 +66,8 @@ class Server:
                 # By default gRPC cancels calls, with no reason, when a thousand arrive at once.
                 ("grpc.server.max_pending_requests", _MAX_BURST),
                 ("grpc.server.max_pending_requests_hard_limit", _MAX_BURST),
+                # Or when a busy server takes 30 s to get to them.
+                ("grpc.server_max_unrequested_time_in_server", _BURST_SECONDS),
             ],
         )
         self._services = services

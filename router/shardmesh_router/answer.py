@@ -8,7 +8,7 @@ from shardmesh_protos.v1.inference_pb2 import FINISH_REASON_STOP
 from shardmesh_protos.v1.tokens_pb2 import Picture, SampledToken
 from shardmesh_router.chat.markup import Markup, MarkupReader
 from shardmesh_router.detokenizer import Detokenizer
-from shardmesh_router.pieces import Logprob, Piece, TokenLogprobs, Usage
+from shardmesh_router.pieces import FinishReason, Logprob, Piece, TokenLogprobs, Usage
 from shardmesh_router.request import Params
 from shardmesh_router.vocabulary import Vocabulary
 
@@ -35,55 +35,55 @@ class Answer:
         self._tokens = 0
         self._cached_tokens = 0
 
-    def piece_for(self, update: RequestUpdate) -> Piece:
-        piece = Piece(self._index) if self._tokens else self._opening(update.prompt_scores)
+    def add_update(self, piece: Piece, update: RequestUpdate) -> None:
         if not self._tokens:  # an answer that moves later finds its own tokens in a cache
             self._cached_tokens = update.cached_tokens
+            self._open(piece, update.prompt_scores)
         if self._params.max_tokens == 0:  # a step cannot end without a token, so one is dropped
-            piece.finish_reason = "length"
-        else:
-            self._add_token(piece, update)
-        if piece.finish_reason:
-            shares_prompt = self._index % self._params.n > 0  # which then counts only once
-            read = (0, 0) if shares_prompt else (len(self._prompt.token_ids), self._cached_tokens)
-            self.usage = Usage(read[0], self._tokens, read[1])
-        return piece
+            self._finish(piece, "length")
+            return
+        if self._params.logprobs is not None:
+            offset = len(self._prompt.echo) + self._detokenizer.length
+            piece.logprobs.append(self._logprobs(update.token, offset))
+        self.add_token(piece, update.token.token_id, update.finish_reason)
 
-    def _add_token(self, piece: Piece, update: RequestUpdate) -> None:
-        params, detokenizer, token_id = self._params, self._detokenizer, update.token.token_id
+    def add_token(self, piece: Piece, token_id: int, finish: int = 0) -> None:
+        params, detokenizer = self._params, self._detokenizer
         self._tokens += 1
         piece.token_ids.append(token_id)
-        if params.logprobs is not None:
-            offset = len(self._prompt.echo) + detokenizer.length
-            piece.logprobs.append(self._logprobs(update.token, offset))
-
-        is_end = update.finish_reason == FINISH_REASON_STOP
+        is_end = finish == FINISH_REASON_STOP
         is_asked_end = is_end and token_id in params.stop_token_ids
         is_hidden = (is_end and not (is_asked_end and params.include_stop_str_in_output)) or (
-            params.skip_special_tokens
-            and token_id in self._vocabulary.special_ids
+            token_id in self._vocabulary.special_ids
+            and params.skip_special_tokens
             and token_id not in self._marks
         )
         text = detokenizer.push(
             b"" if is_hidden else self._vocabulary.bytes_of(token_id),
-            last=bool(update.finish_reason),
+            last=bool(finish),
             may_stop=self._tokens >= params.min_tokens,
         )
-        self._reader.read(text, piece, last=bool(update.finish_reason or detokenizer.stopped))
+        self._reader.read(text, piece, last=bool(finish or detokenizer.stopped))
 
         if is_end or detokenizer.stopped or self._reader.is_done:
-            piece.finish_reason = "tool_calls" if self._reader.has_calls else "stop"
+            self._finish(piece, "tool_calls" if self._reader.has_calls else "stop")
             piece.stop_reason = detokenizer.stopped or (token_id if is_asked_end else None)
-        elif update.finish_reason:
-            piece.finish_reason = "length"
+        elif finish:
+            self._finish(piece, "length")
 
-    def _opening(self, scores: Iterable[SampledToken]) -> Piece:
+    def _finish(self, piece: Piece, reason: FinishReason) -> None:
+        piece.finish_reason = reason
+        shares_prompt = self._index % self._params.n > 0  # which then counts only once
+        read = (0, 0) if shares_prompt else (len(self._prompt.token_ids), self._cached_tokens)
+        self.usage = Usage(read[0], self._tokens, read[1])
+
+    def _open(self, piece: Piece, scores: Iterable[SampledToken]) -> None:
         token_ids, echo = self._prompt.token_ids, self._prompt.echo
-        piece = Piece(self._index, echo)
+        piece.text = echo
         if self._params.return_token_ids:
             piece.prompt_token_ids = token_ids
         if self._params.prompt_logprobs is None:
-            return piece
+            return
         text, starts = Detokenizer(()), []
         for token_id in token_ids:
             starts.append(text.length)
@@ -95,7 +95,6 @@ class Answer:
             self._logprobs(token, max(0, start - added))
             for token, start in zip(tokens, starts, strict=True)
         ]
-        return piece
 
     def _logprobs(self, token: SampledToken, text_offset: int) -> TokenLogprobs:
         def entry(token_id: int, logprob: float, rank: int) -> Logprob:

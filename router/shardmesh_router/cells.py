@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import ipaddress
 import socket
 import time
@@ -35,6 +36,7 @@ class Cells:
 
     async def run(self) -> None:
         await in_background(auto_tokenizer)
+        gc.freeze()  # or a full collection would pause all streams to walk what was imported
         tasks: dict[Address, asyncio.Task[None]] = {}
         try:
             while True:
@@ -42,9 +44,12 @@ class Cells:
                 for address in wanted - tasks.keys():
                     link = SchedulerLink(address, self._token, self._model_of, self._review)
                     self._links[address], tasks[address] = link, asyncio.create_task(link.run())
-                # A cell that has left its name stays for as long as it answers.
+                # A cell that has left its name stays for as long as it answers. A name that has
+                # come to stand for several cells goes once they answer, or one would count twice.
+                all_answer = all(self._links[address].model for address in wanted)
                 for address in tasks.keys() - wanted:
-                    if not self._links[address].is_connected:
+                    is_twin = all_answer and address in self._addresses
+                    if is_twin or not self._links[address].is_connected:
                         tasks.pop(address).cancel()
                         del self._links[address]
                 ended, _ = await asyncio.wait(

@@ -18,6 +18,8 @@ class Detokenizer:
     def push(self, token: bytes, *, last: bool = False, may_stop: bool = True) -> str:
         new = self._decoder.decode(token, final=last)
         self.length += len(new)
+        if not self._stops:
+            return new
         text = self._held + new
         # The stop string that is complete first wins, however the text is cut into tokens.
         found = [

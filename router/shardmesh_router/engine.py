@@ -12,7 +12,7 @@ from shardmesh_router.intake import Intake
 from shardmesh_router.job import Job
 from shardmesh_router.model import Model
 from shardmesh_router.pictures.sources import PictureSources
-from shardmesh_router.pieces import Piece, Usage, join_by_answer
+from shardmesh_router.pieces import Piece, Usage
 from shardmesh_router.record import Record
 from shardmesh_router.request import (
     MAX_PICTURE_REQUEST_BYTES,
@@ -104,19 +104,22 @@ class Engine:
 
 async def _next_pieces(answers: list[Answer], ticket: Ticket, grammar_field: str) -> list[Piece]:
     """All tokens that have arrived, so that a slow reader gets fewer and larger pieces."""
-    pieces = []
+    pieces: dict[int, Piece] = {}
     for index, update in await ticket.take():
         if index not in ticket.open_answers:
             continue
-        if fault := update.token.grammar_fault:
+        piece = pieces.get(index) or pieces.setdefault(index, Piece(index))
+        if isinstance(update, int):
+            answers[index].add_token(piece, update)
+        elif fault := update.token.grammar_fault:
             raise Invalid(f"Its grammar cannot go on: {fault}. Simplify it.", grammar_field)
-        if update.prompt_scores:  # there can be a million
-            pieces.append(await asyncio.to_thread(answers[index].piece_for, update))
+        elif update.prompt_scores:  # there can be a million
+            await asyncio.to_thread(answers[index].add_update, piece, update)
         else:
-            pieces.append(answers[index].piece_for(update))
-        if pieces[-1].finish_reason:
+            answers[index].add_update(piece, update)
+        if piece.finish_reason:
             ticket.end(index)
-    return join_by_answer(pieces)
+    return [pieces[index] for index in sorted(pieces)]
 
 
 def _usage(answers: list[Answer]) -> Usage:

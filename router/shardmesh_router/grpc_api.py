@@ -1,6 +1,5 @@
 """The public gRPC service."""
 
-import asyncio
 import contextlib
 import functools
 import uuid
@@ -17,8 +16,9 @@ from shardmesh_router.engine import Engine
 from shardmesh_router.errors import RequestError, Unavailable
 from shardmesh_router.grpc_messages import choice_of, request_of, text_input, usage_of
 from shardmesh_router.pieces import Piece, collect, rendered
+from shardmesh_router.reader_patience import READER_SECONDS, patient_writes
 from shardmesh_router.record import recording_refusal
-from shardmesh_router.request import READER_SECONDS, Caller
+from shardmesh_router.request import Caller
 
 # gRPC fails a call whose metadata is over 8 kB, and the client would then see no reason at all.
 _MOST_DIAGNOSIS_BYTES = 3000
@@ -42,17 +42,16 @@ class InferenceService(InferenceServicer):
     ) -> None:
         async with self._answering(request, context) as caller:
             id, model, stream = self._begin(request, caller)
-            async with contextlib.aclosing(stream):
-                async for piece in stream:
-                    choice = await rendered([piece], functools.partial(choice_of, piece))
-                    response = pb.GenerateStreamResponse(
-                        id=id, model=model, choice=choice, usage=usage_of(piece.usage)
-                    )
-                    try:
-                        async with asyncio.timeout(READER_SECONDS):
-                            await context.write(response)
-                    except TimeoutError:
-                        raise Unavailable(f"It was not read for {READER_SECONDS} s.") from None
+            try:
+                async with contextlib.aclosing(stream), patient_writes() as writes:
+                    async for piece in stream:
+                        choice = await rendered([piece], functools.partial(choice_of, piece))
+                        response = pb.GenerateStreamResponse(
+                            id=id, model=model, choice=choice, usage=usage_of(piece.usage)
+                        )
+                        await writes.wait_for(context.write(response))
+            except TimeoutError:
+                raise Unavailable(f"It was not read for {READER_SECONDS} s.") from None
 
     async def Tokenize(self, request: pb.TokenizeRequest, context: Any) -> pb.TokenizeResponse:
         async with self._answering(request, context) as caller:

@@ -78,18 +78,19 @@ def _set_fields(message: Any) -> Json:
 
 
 def choice_of(piece: Piece) -> pb.Choice:
-    choice = pb.Choice(
-        index=piece.index,
-        text=piece.text,
-        token_ids=piece.token_ids,
-        logprobs=map(_token_logprobs, piece.logprobs),
-        finish_reason=FINISH_REASONS[piece.finish_reason],
-        reasoning=piece.reasoning,
-    )
+    """Most pieces have only text and tokens, and even an empty field takes time to set."""
+    choice = pb.Choice(index=piece.index, text=piece.text, token_ids=piece.token_ids)
+    if piece.logprobs:
+        choice.logprobs.extend(map(_token_logprobs, piece.logprobs))
+    if piece.finish_reason:
+        choice.finish_reason = FINISH_REASONS[piece.finish_reason]
+    if piece.reasoning:
+        choice.reasoning = piece.reasoning
     for number, id, name, arguments in piece.tool_calls:
         choice.tool_calls.add(index=number, id=id, name=name, arguments=arguments)
-    choice.prompt_token_ids.extend(piece.prompt_token_ids)
-    choice.prompt_logprobs.extend(map(_token_logprobs, piece.prompt_logprobs[1:]))
+    if piece.prompt_token_ids or piece.prompt_logprobs:
+        choice.prompt_token_ids.extend(piece.prompt_token_ids)
+        choice.prompt_logprobs.extend(map(_token_logprobs, piece.prompt_logprobs[1:]))
     if isinstance(piece.stop_reason, str):
         choice.stop_string = piece.stop_reason
     elif piece.stop_reason is not None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, TypeVar
 
 T = TypeVar("T")
+FinishReason = Literal["stop", "length", "tool_calls"]
 _MANY_LOGPROBS = 256
 
 
@@ -41,7 +42,7 @@ class Usage(NamedTuple):
     cached_tokens: int
 
 
-@dataclass
+@dataclass(slots=True)
 class Piece:
     """What is new in one answer since its last piece."""
 
@@ -53,7 +54,7 @@ class Piece:
     logprobs: list[TokenLogprobs] = field(default_factory=list)
     prompt_token_ids: list[int] = field(default_factory=list)
     prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)  # from its first token on
-    finish_reason: Literal["stop", "length", "tool_calls"] | None = None
+    finish_reason: FinishReason | None = None
     stop_reason: str | int | None = None
     usage: Usage | None = None  # of all the request's answers, in the last piece of all
 
@@ -83,7 +84,9 @@ async def collect(stream: AsyncIterable[Piece]) -> tuple[list[Piece], Usage]:
 
 async def rendered(pieces: list[Piece], render: Callable[[], T]) -> T:
     """Many log-probabilities take so long to write that other streams must go on meanwhile."""
-    count = sum(len(piece.logprobs) + len(piece.prompt_logprobs) for piece in pieces)
+    count = 0
+    for piece in pieces:
+        count += len(piece.logprobs) + len(piece.prompt_logprobs)
     return await asyncio.to_thread(render) if count > _MANY_LOGPROBS else render()
 
 

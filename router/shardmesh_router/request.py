@@ -28,8 +28,6 @@ MAX_LOGPROBS = 20
 MAX_ANSWERS = 1024
 MAX_BIASES = 2**14
 DEFAULT_MAX_TOKENS = 16
-# A client that takes nothing of its stream for this long loses it.
-READER_SECONDS = 300
 _MAX_FIELDS = 200
 
 Schema = TypeVar("Schema", bound=BaseModel)

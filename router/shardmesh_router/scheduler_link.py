@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import logging
 import socket
-from collections.abc import AsyncIterable, Awaitable, Callable
+from collections.abc import AsyncIterable, Awaitable, Callable, Iterable
 
 import grpc
 
@@ -23,7 +23,8 @@ _log = logging.getLogger(__name__)
 # A burst of large requests is cut into messages, far below what the scheduler would refuse.
 _MESSAGE_BYTES = 32 * 2**20
 
-Listener = Callable[[pb.RequestUpdate], None]
+Update = pb.RequestUpdate | int  # an integer is a plain token
+Listener = Callable[[Update], None]
 
 
 class SchedulerLink:
@@ -43,7 +44,8 @@ class SchedulerLink:
         self._on_change = on_change
         self._request_ids = itertools.count()
         self._listeners: dict[int, Listener] = {}
-        self._outbox: Mailbox[pb.Submission | int] = Mailbox()  # an integer cancels
+        # An integer cancels, and None is a receipt.
+        self._outbox: Mailbox[pb.Submission | int | None] = Mailbox()
 
     @property
     def is_connected(self) -> bool:
@@ -99,11 +101,22 @@ class SchedulerLink:
                 _log.info("Connected to the scheduler at %s", self.address)
             if message.HasField("readiness"):
                 self._set(message.readiness)
+            tokens, passed = zip(message.request_ids, message.token_ids, strict=True), 0
             for update in message.updates:
+                self._pass_on(itertools.islice(tokens, update.tokens_before - passed))
+                passed = update.tokens_before
                 if listener := self._listeners.get(update.request_id):
                     if update.finish_reason or not update.HasField("token"):
                         del self._listeners[update.request_id]
                     listener(update)
+            self._pass_on(tokens)
+            if message.wants_receipt:
+                self._outbox.put(None)  # its writer runs after the streams that were just woken
+
+    def _pass_on(self, tokens: Iterable[tuple[int, int]]) -> None:
+        for request_id, token_id in tokens:
+            if listener := self._listeners.get(request_id):
+                listener(token_id)
 
     async def _speak(
         self, call: grpc.aio.StreamStreamCall[pb.RouteRequest, pb.RouteResponse]
@@ -112,6 +125,9 @@ class SchedulerLink:
         while True:
             message, size = pb.RouteRequest(), 0
             for item in await self._outbox.take_all():
+                if item is None:
+                    message.is_receipt = True
+                    continue
                 if isinstance(item, int):
                     message.cancelled_ids.append(item)
                     continue

@@ -7,11 +7,12 @@ from array import array
 from collections.abc import Callable
 
 from shardmesh_common.tasks import Mailbox
-from shardmesh_protos.v1.dispatch_pb2 import Interruption, RequestUpdate, Submission
+from shardmesh_protos.v1.dispatch_pb2 import Interruption, Submission
 from shardmesh_router.cells import Cells
 from shardmesh_router.errors import Harmful, Overloaded, RequestError
 from shardmesh_router.model import Model
 from shardmesh_router.record import Record
+from shardmesh_router.scheduler_link import Update
 
 # An answer that is present at this many crashes in a row runs alone, and after as many more fails.
 _CRASHES = 2
@@ -69,7 +70,7 @@ class Ticket:
         self._record = record
         self._flights = dict(enumerate(map(_Flight, submissions)))  # those with tokens to come
         self._grounded = set(self._flights)
-        self._updates: Mailbox[tuple[int, RequestUpdate] | RequestError] = Mailbox()
+        self._updates: Mailbox[tuple[int, Update] | RequestError] = Mailbox()
         self._patience = patience
         self._seconds_left = first_patience
         self._unread, self._most_unread = 0, _UNREAD_TOKENS + 16 * len(submissions)
@@ -80,7 +81,7 @@ class Ticket:
     def awaiting_cell(self) -> int:
         return len(self._grounded) if self._waiting else 0
 
-    async def take(self) -> list[tuple[int, RequestUpdate]]:
+    async def take(self) -> list[tuple[int, Update]]:
         """All tokens that have come, each with its answer's index. An error waits its turn."""
         if self._unread > self._most_unread:
             self._unread = 0
@@ -150,25 +151,28 @@ class Ticket:
         self._waiting = None
         self._seconds_left -= time.monotonic() - started
 
-    def _hear(self, index: int, update: RequestUpdate) -> None:
+    def _hear(self, index: int, update: Update) -> None:
         flight = self._flights[index]
-        if update.overloaded:
+        if isinstance(update, int):
+            flight.tokens.append(update)
+        elif update.overloaded:
             self.fail(Overloaded(update.overloaded))
             return
-        is_first, flight.was_accepted = not flight.was_accepted, True
-        if update.HasField("interruption"):
-            self._seconds_left = self._patience if is_first else self._seconds_left
+        elif update.HasField("interruption"):
+            self._seconds_left = self._seconds_left if flight.was_accepted else self._patience
+            flight.was_accepted = True
             self._interrupt(index, update.interruption)
             return
+        else:
+            flight.tokens.append(update.token.token_id)
+            if update.finish_reason:
+                del self._flights[index]
         self._seconds_left = self._patience
-        flight.tokens.append(update.token.token_id)
-        flight.was_interrupted = False
+        flight.was_accepted, flight.was_interrupted = True, False
         if self._record:
             self._record.token_arrived(index)
         if len(flight.tokens) >= flight.cleared_at:
             flight.crashes = 0
-        if update.finish_reason:
-            del self._flights[index]
         self._updates.put((index, update))
         self._unread += 1
         if self._unread > self._most_unread:

@@ -1,5 +1,6 @@
 """The streams of routers."""
 
+import asyncio
 from collections.abc import AsyncIterator
 from typing import Any
 
@@ -13,6 +14,8 @@ from shardmesh_scheduler.bring_up import skew
 from shardmesh_scheduler.bring_up.fault import Fault, for_clients
 from shardmesh_scheduler.cell import Cell
 from shardmesh_scheduler.request import Request
+
+_TOKENS_PER_RECEIPT = 128
 
 
 class DispatchService(DispatchServicer):
@@ -52,13 +55,16 @@ class DispatchService(DispatchServicer):
 
 class _Router:
     def __init__(self, cell: Cell) -> None:
-        self.outbox: Mailbox[pb.RequestUpdate | pb.Readiness] = Mailbox()
+        self.outbox: Mailbox[tuple[int, pb.RequestUpdate | int] | pb.Readiness] = Mailbox()
         self._cell = cell
         self._requests: dict[int, Request] = {}
+        self._receipt = asyncio.Event()
 
     async def listen(self, messages: AsyncIterator[pb.RouteRequest]) -> None:
         vocabulary = GrammarVocabulary()
         async for message in messages:
+            if message.is_receipt:
+                self._receipt.set()
             if message.HasField("grammar_vocabulary"):
                 vocabulary.CopyFrom(message.grammar_vocabulary)
             for submission in message.submissions:
@@ -73,21 +79,39 @@ class _Router:
     async def speak(self, context: Any) -> None:
         cell = self._cell
         await context.write(pb.RouteResponse(model=cell.model.card, readiness=cell.readiness))
+        unconfirmed = 0
         while True:
-            message = pb.RouteResponse()
-            for item in await self.outbox.take_all():
-                if isinstance(item, pb.Readiness):
-                    message.readiness.CopyFrom(item)
-                else:
-                    message.updates.append(item)
+            message = response_of(news := await self.outbox.take_all())
+            unconfirmed += len(news)
+            message.wants_receipt = unconfirmed >= _TOKENS_PER_RECEIPT
             await context.write(message)
+            if message.wants_receipt:
+                await self._receipt.wait()  # keepalives end the stream of a router that is frozen
+                self._receipt.clear()
+                unconfirmed = 0
 
     def cancel_all(self) -> None:
         for request in self._requests.values():
             self._cell.cancel(request)
         self._cell.send_steps()
 
-    def _reply(self, update: pb.RequestUpdate) -> None:
-        if update.finish_reason or not update.HasField("token"):
-            del self._requests[update.request_id]
-        self.outbox.put(update)
+    def _reply(self, request_id: int, update: pb.RequestUpdate | int) -> None:
+        if not isinstance(update, int) and (update.finish_reason or not update.HasField("token")):
+            del self._requests[request_id]
+        self.outbox.put((request_id, update))
+
+
+def response_of(news: list[tuple[int, pb.RequestUpdate | int] | pb.Readiness]) -> pb.RouteResponse:
+    message, request_ids, token_ids = pb.RouteResponse(), [], []
+    for item in news:
+        if not isinstance(item, tuple):
+            message.readiness.CopyFrom(item)
+        elif isinstance(update := item[1], int):
+            request_ids.append(item[0])
+            token_ids.append(update)
+        else:
+            update.tokens_before = len(token_ids)
+            message.updates.append(update)
+    message.request_ids.extend(request_ids)
+    message.token_ids.extend(token_ids)
+    return message

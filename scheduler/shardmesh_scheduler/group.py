@@ -1,5 +1,6 @@
 """One epoch of a group: feeds its ranks the planner's steps."""
 
+import itertools
 import time
 from collections import Counter, deque
 from dataclasses import dataclass, field
@@ -9,7 +10,7 @@ from shardmesh_models.sharding import BLOCK_TOKENS
 from shardmesh_protos.v1 import membership_pb2 as pb
 from shardmesh_protos.v1.tokens_pb2 import PromptScores, SampledToken
 from shardmesh_scheduler import metrics
-from shardmesh_scheduler.core.planner import Limits, Plan, Planner
+from shardmesh_scheduler.core.planner import Chunk, Limits, Plan, Planner
 from shardmesh_scheduler.grammars import MAX_GRAMMARS, Grammars
 from shardmesh_scheduler.members import Rank
 from shardmesh_scheduler.request import Request
@@ -27,7 +28,8 @@ class _SentStep:
     number: int
     plan: Plan
     times: dict[Rank, RankTime] = field(default_factory=dict)  # of the ranks that have confirmed it
-    tokens: list[SampledToken] = field(default_factory=list)
+    token_ids: list[int] = field(default_factory=list)
+    details: dict[int, SampledToken] = field(default_factory=dict)
     counts: list[int] = field(default_factory=list)
     prompt_scores: dict[int, PromptScores] = field(default_factory=dict)
 
@@ -110,7 +112,8 @@ class Group:
             if (self.epoch, step.number) == (result.epoch, result.number):
                 spent = result.compute_seconds, result.wait_seconds
                 step.times[rank] = RankTime(*spent, time.time_ns())
-                step.tokens += result.tokens
+                step.token_ids += result.token_ids
+                step.details.update(result.details)
                 step.counts += result.counts
                 step.prompt_scores.update(result.prompt_scores)
         while self._in_flight and len(self._in_flight[0].times) == len(self.ranks):
@@ -119,9 +122,9 @@ class Group:
                 self._account_for(step)
             for sequence_id in step.prompt_scores.keys() & self.requests.keys():
                 self.requests[sequence_id].add_scores(step.prompt_scores[sequence_id])
-            token_ids = [token.token_id for token in step.tokens]
+            token_ids, details = step.token_ids, step.details
             for sequence, row, finish in self.planner.apply(step.plan, token_ids, step.counts):
-                self.requests[sequence.id].deliver(step.tokens[row], finish)
+                self.requests[sequence.id].deliver(token_ids[row], details.get(row), finish)
                 if finish:
                     del self.requests[sequence.id]
                     self._by_client[sequence.client] -= 1
@@ -155,10 +158,17 @@ class Group:
                 metrics.PREEMPTIONS.inc()
                 preempted.trace.preempted()
         step.admissions.extend(self.requests[one.id].admit(self.timesheet) for one in plan.admitted)
-        for sequence, start, length, new_blocks, _ in plan.chunks:
-            chunk = step.chunks.add(
-                sequence_id=sequence.id, start=start, count=length, new_blocks=new_blocks
-            )
-            if self._stages > 1:
-                chunk.first_token = sequence.tokens[start]
+        if plan.chunks:
+            write_chunks(step.chunks, plan.chunks, is_pipelined=self._stages > 1)
         return message
+
+
+def write_chunks(columns: pb.Chunks, chunks: list[Chunk], *, is_pipelined: bool = False) -> None:
+    sequences, starts, lengths, new_blocks, _ = zip(*chunks, strict=True)
+    columns.sequence_ids.extend([sequence.id for sequence in sequences])
+    columns.starts.extend(starts)
+    columns.counts.extend(lengths)
+    columns.block_counts.extend(list(map(len, new_blocks)))
+    columns.new_blocks.extend(list(itertools.chain.from_iterable(new_blocks)))
+    if is_pipelined:
+        columns.first_tokens.extend([chunk.sequence.tokens[chunk.start] for chunk in chunks])

@@ -26,9 +26,10 @@ class Request:
     def __init__(
         self,
         submission: Submission,
-        reply: Callable[[RequestUpdate], None],
+        reply: Callable[[int, RequestUpdate | int], None],
         grammar_vocabulary: GrammarVocabulary,
     ) -> None:
+        """`reply` takes the submission's id, and an update or a plain token."""
         self.sequence = Sequence(
             next(_sequence_ids),
             submission.token_ids,
@@ -77,7 +78,11 @@ class Request:
         del self._prompt_scores.tokens[scores.start - 1 :]  # a preempted prompt starts over
         self._prompt_scores.tokens.extend(scores.tokens)
 
-    def deliver(self, token: SampledToken, finish: Finish | None) -> None:
+    def deliver(self, token_id: int, details: SampledToken | None, finish: Finish | None) -> None:
+        if self._is_decoding and not finish and not details:
+            self._reply(self._id, token_id)
+            return
+        token = details or SampledToken(token_id=token_id)
         update = RequestUpdate(token=token, finish_reason=FINISH_REASONS[finish])
         if self._sampling.HasField("prompt_logprobs"):
             update.prompt_scores.extend(self._prompt_scores.tokens)
@@ -105,7 +110,7 @@ class Request:
 
     def _send(self, update: RequestUpdate) -> None:
         update.request_id, update.cached_tokens = self._id, self.sequence.cached_tokens or 0
-        self._reply(update)
+        self._reply(self._id, update)
 
 
 def _shown(picture: Picture) -> Shown:

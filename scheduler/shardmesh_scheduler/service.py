@@ -1,5 +1,6 @@
 """The scheduler's process."""
 
+import gc
 import logging
 
 from shardmesh_common import lifeline
@@ -42,6 +43,7 @@ async def run_scheduler(
     async with serving_metrics(metrics_address, page):
         address = await listening_address(address, token)
         model = await in_background(lambda: describe_model(name, settings))
+        gc.freeze()  # or a full collection would hold up steps to walk what was imported
         roster = Roster(address, model.source)
         # Under `serve`, no other worker will come and nobody is expected to mend things meanwhile.
         cell = Cell(roster, Purpose(model, settings), gives_up=lifeline.has_parent())

@@ -11,9 +11,10 @@ import triton
 
 from shardmesh_models.architecture import Architecture
 from shardmesh_protos.v1.membership_pb2 import Step
-from shardmesh_protos.v1.tokens_pb2 import Sampling
+from shardmesh_protos.v1.tokens_pb2 import SampledToken, Sampling
 from shardmesh_scheduler.core.planner import Limits, Planner
 from shardmesh_scheduler.core.sequence import Sequence
+from shardmesh_scheduler.group import write_chunks
 from shardmesh_worker.backends.cuda.staging import StepLimits
 from shardmesh_worker.backends.interface import Norm
 from shardmesh_worker.rank.collectives import SingleRank
@@ -89,8 +90,8 @@ class Cell:
                 prompt_length=one.prompt_length,
                 sampling=self.sampling[one.id],
             )
-        for one, start, length, blocks, _ in plan.chunks:
-            step.chunks.add(sequence_id=one.id, start=start, count=length, new_blocks=blocks)
+        if plan.chunks:
+            write_chunks(step.chunks, plan.chunks)
         return step
 
     def answers(self, launch):
@@ -101,9 +102,9 @@ class Cell:
             if not in_flight:
                 return answers
             plan, result = in_flight.popleft()
-            tokens = result().tokens
-            for sequence, row, _ in self.planner.apply(plan, [one.token_id for one in tokens]):
-                answers[sequence.id].append(tokens[row])
+            token_ids, details = (done := result()).token_ids, dict(done.details)
+            for sequence, row, _ in self.planner.apply(plan, token_ids):
+                answers[sequence.id].append(details.get(row, SampledToken(token_id=token_ids[row])))
 
 
 def crowd():

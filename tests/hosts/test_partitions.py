@@ -1,5 +1,7 @@
 """Streams across a network that is cut, and a name that stands for several cells."""
 
+import re
+
 from tests.support.hosts import Cluster, hosts
 from tests.support.processes import eventually
 from tests.support.site import site
@@ -32,4 +34,9 @@ def test_a_router_follows_a_name_to_each_of_its_addresses(tied_model):
             assert "second" not in cluster.http("/v1/models")[1]
             host.resolve("127.0.0.2 cells", "127.0.0.3 cells")
             eventually(lambda: "second" in cluster.http("/v1/models")[1], "the second cell")
+
+            def cells():
+                return re.findall(r"^shardmesh_cells.* (\d+)", cluster.http("/metrics")[1], re.M)
+
+            eventually(lambda: sum(map(int, cells())) == 2, "the first cell to count only once")
             assert "first" in cluster.http("/v1/models")[1]

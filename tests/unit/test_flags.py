@@ -82,6 +82,8 @@ def test_a_command_line_for_vllm():
     line = "--model m -tp 2 --swap-space 4 --max_num_seqs=8 --distributed-executor-backend=ray"
     engine = parse("serve", *line.split())["engine"]
     assert engine == EngineSettings(tensor_parallel_size=2, max_num_seqs=8)
+    assert not parse("serve", "m", "--disable-log-requests")["ports"].log_requests
+    assert parse("scheduler", "m", "--disable-log-requests")["model"] == "m"
 
 
 def test_serve_hands_its_children_the_same_settings():

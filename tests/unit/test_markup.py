@@ -148,9 +148,10 @@ def random_answer(model, chat, seed):
         token = wish.pop(0) if wish else chance.choice(np.flatnonzero(bits).tolist())
         assert bits[token] and matcher.consume_token(token), matcher.get_error()
         finish = FINISH_REASON_STOP if token in model.eos_token_ids else None
-        pieces.append(
-            answer.piece_for(RequestUpdate(token={"token_id": token}, finish_reason=finish))
-        )
+        if not pieces or chance.random() < 0.5:  # several tokens may arrive together
+            pieces.append(Piece(0))
+        update = RequestUpdate(token={"token_id": token}, finish_reason=finish)
+        answer.add_update(pieces[-1], update)
     return join_by_answer(pieces)[0]
 
 

@@ -14,6 +14,7 @@ from shardmesh_scheduler.core.planner import Limits
 from shardmesh_scheduler.group import Group
 from shardmesh_scheduler.members import Rank
 from shardmesh_scheduler.request import Request
+from shardmesh_worker.rank.chunks import chunks_of
 from tests.unit.test_planner import expected_tokens, next_token, random_request
 
 POISON = 99
@@ -50,13 +51,14 @@ class Cell:
             del self._sequences[released]
         self._sequences |= {one.sequence_id: list(one.token_ids) for one in step.admissions}
         result = pb.StepResult(epoch=step.epoch, number=step.number)
-        for chunk in step.chunks:
+        for chunk in chunks_of(step):
             tokens = self._sequences[chunk.sequence_id]
-            if POISON in tokens[chunk.start : chunk.start + chunk.count]:
+            if POISON in tokens[chunk.start : chunk.start + chunk.length]:
                 self.crash()
                 return
-            if chunk.start + chunk.count == len(tokens):
-                tokens.append(result.tokens.add(token_id=next_token(tokens)).token_id)
+            if chunk.start + chunk.length == len(tokens):
+                tokens.append(next_token(tokens))
+                result.token_ids.append(tokens[-1])
         self.stale.append(result)
         self._rank.on_result(self._rank, result)
 
@@ -70,7 +72,7 @@ class Cell:
     def submit(self, submission, listener):
         loop, is_open = asyncio.get_running_loop(), [True]
 
-        def reply(update):  # later, as over a stream
+        def reply(_, update):  # later, as over a stream
             loop.call_soon(lambda: is_open and listener(update))
 
         group, request = self.group, Request(submission, reply, GrammarVocabulary())
@@ -93,12 +95,12 @@ async def ask(cell, prompt, max_tokens, stops):
     )
     ticket, updates = Ticket(cell, None, [submission], 60, 60), []
     try:
-        while not updates or not updates[-1].finish_reason:
+        while not updates or not getattr(updates[-1], "finish_reason", 0):
             updates += [update for _, update in await ticket.take()]
     finally:
         ticket.close()
-    assert sum(bool(update.finish_reason) for update in updates) == 1
-    return prompt + [update.token.token_id for update in updates]
+    assert not any(getattr(update, "finish_reason", 0) for update in updates[:-1])
+    return prompt + [one if isinstance(one, int) else one.token.token_id for one in updates]
 
 
 async def simulate(seed):

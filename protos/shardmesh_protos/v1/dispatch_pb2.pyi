@@ -29,6 +29,9 @@ class RouteRequest(_message.Message):
     SUBMISSIONS_FIELD_NUMBER: _builtins.int
     CANCELLED_IDS_FIELD_NUMBER: _builtins.int
     GRAMMAR_VOCABULARY_FIELD_NUMBER: _builtins.int
+    IS_RECEIPT_FIELD_NUMBER: _builtins.int
+    is_receipt: _builtins.bool
+    """Answers `wants_receipt`."""
     @_builtins.property
     def submissions(self) -> _containers.RepeatedCompositeFieldContainer[Global___Submission]:
         """New requests."""
@@ -47,10 +50,11 @@ class RouteRequest(_message.Message):
         submissions: _abc.Iterable[Global___Submission] | None = ...,
         cancelled_ids: _abc.Iterable[_builtins.int] | None = ...,
         grammar_vocabulary: _tokens_pb2.GrammarVocabulary | None = ...,
+        is_receipt: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["grammar_vocabulary", b"grammar_vocabulary"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancelled_ids", b"cancelled_ids", "grammar_vocabulary", b"grammar_vocabulary", "submissions", b"submissions"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancelled_ids", b"cancelled_ids", "grammar_vocabulary", b"grammar_vocabulary", "is_receipt", b"is_receipt", "submissions", b"submissions"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -219,6 +223,13 @@ class RouteResponse(_message.Message):
     MODEL_FIELD_NUMBER: _builtins.int
     READINESS_FIELD_NUMBER: _builtins.int
     UPDATES_FIELD_NUMBER: _builtins.int
+    TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    REQUEST_IDS_FIELD_NUMBER: _builtins.int
+    WANTS_RECEIPT_FIELD_NUMBER: _builtins.int
+    wants_receipt: _builtins.bool
+    """No more comes until the router has passed this on and says so. A busy router thus gets several
+    tokens of an answer at once, and sends them in one message, instead of falling ever further behind.
+    """
     @_builtins.property
     def model(self) -> Global___ModelCard:
         """In the first message only."""
@@ -229,7 +240,15 @@ class RouteResponse(_message.Message):
 
     @_builtins.property
     def updates(self) -> _containers.RepeatedCompositeFieldContainer[Global___RequestUpdate]:
-        """Progress of requests, in order."""
+        """Progress of requests, in order, apart from their plain tokens."""
+
+    @_builtins.property
+    def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Plain tokens, in order: neither a request's first nor its last, and with nothing but an id."""
+
+    @_builtins.property
+    def request_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The request of each."""
 
     def __init__(
         self,
@@ -237,10 +256,13 @@ class RouteResponse(_message.Message):
         model: Global___ModelCard | None = ...,
         readiness: Global___Readiness | None = ...,
         updates: _abc.Iterable[Global___RequestUpdate] | None = ...,
+        token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        request_ids: _abc.Iterable[_builtins.int] | None = ...,
+        wants_receipt: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "readiness", b"readiness"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "readiness", b"readiness", "updates", b"updates"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "readiness", b"readiness", "request_ids", b"request_ids", "token_ids", b"token_ids", "updates", b"updates", "wants_receipt", b"wants_receipt"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -412,6 +434,7 @@ class RequestUpdate(_message.Message):
     FINISH_REASON_FIELD_NUMBER: _builtins.int
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
     PROMPT_SCORES_FIELD_NUMBER: _builtins.int
+    TOKENS_BEFORE_FIELD_NUMBER: _builtins.int
     request_id: _builtins.int
     """As in the submission."""
     overloaded: _builtins.str
@@ -420,6 +443,8 @@ class RequestUpdate(_message.Message):
     """Set with the last token."""
     cached_tokens: _builtins.int
     """Prompt tokens that came from the prefix cache."""
+    tokens_before: _builtins.int
+    """How many of the message's plain tokens come before this."""
     @_builtins.property
     def token(self) -> _tokens_pb2.SampledToken:
         """The next token."""
@@ -442,10 +467,11 @@ class RequestUpdate(_message.Message):
         finish_reason: _inference_pb2.FinishReason.ValueType = ...,
         cached_tokens: _builtins.int = ...,
         prompt_scores: _abc.Iterable[_tokens_pb2.SampledToken] | None = ...,
+        tokens_before: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["event", b"event", "interruption", b"interruption", "overloaded", b"overloaded", "token", b"token"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "event", b"event", "finish_reason", b"finish_reason", "interruption", b"interruption", "overloaded", b"overloaded", "prompt_scores", b"prompt_scores", "request_id", b"request_id", "token", b"token"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "event", b"event", "finish_reason", b"finish_reason", "interruption", b"interruption", "overloaded", b"overloaded", "prompt_scores", b"prompt_scores", "request_id", b"request_id", "token", b"token", "tokens_before", b"tokens_before"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_event: _TypeAlias = _typing.Literal["token", "interruption", "overloaded"]  # noqa: Y015
     _WhichOneofArgType_event: _TypeAlias = _typing.Literal["event", b"event"]  # noqa: Y015

@@ -977,7 +977,7 @@ class Step(_message.Message):
         """Sequences that start, or start again after preemption."""
 
     @_builtins.property
-    def chunks(self) -> _containers.RepeatedCompositeFieldContainer[Global___Chunk]:
+    def chunks(self) -> Global___Chunks:
         """The tokens to compute. None if the step only releases."""
 
     def __init__(
@@ -987,10 +987,10 @@ class Step(_message.Message):
         number: _builtins.int = ...,
         released_ids: _abc.Iterable[_builtins.int] | None = ...,
         admissions: _abc.Iterable[Global___Admission] | None = ...,
-        chunks: _abc.Iterable[Global___Chunk] | None = ...,
+        chunks: Global___Chunks | None = ...,
         passes: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["chunks", b"chunks"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
     _ClearFieldArgType: _TypeAlias = _typing.Literal["admissions", b"admissions", "chunks", b"chunks", "epoch", b"epoch", "number", b"number", "passes", b"passes", "released_ids", b"released_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
@@ -1051,47 +1051,62 @@ class Admission(_message.Message):
 Global___Admission: _TypeAlias = Admission  # noqa: Y015
 
 @_typing.final
-class Chunk(_message.Message):
-    """Consecutive tokens of a sequence. A chunk that reaches the sequence's end samples a token.
-    One past the admitted tokens decodes: it stands for the last token, wherever guesses and passes
-    have taken that, and gets as many new tokens as the sequence's blocks have room for.
+class Chunks(_message.Message):
+    """Runs of consecutive tokens, each of one sequence. A chunk that reaches its sequence's end samples
+    a token. One past the admitted tokens decodes: it stands for the last token, wherever guesses and
+    passes have taken that, and gets as many new tokens as the sequence's blocks have room for.
+    They travel as columns, because a message for each would cost more than planning them does.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
 
-    SEQUENCE_ID_FIELD_NUMBER: _builtins.int
-    START_FIELD_NUMBER: _builtins.int
-    COUNT_FIELD_NUMBER: _builtins.int
+    SEQUENCE_IDS_FIELD_NUMBER: _builtins.int
+    STARTS_FIELD_NUMBER: _builtins.int
+    COUNTS_FIELD_NUMBER: _builtins.int
+    BLOCK_COUNTS_FIELD_NUMBER: _builtins.int
     NEW_BLOCKS_FIELD_NUMBER: _builtins.int
-    FIRST_TOKEN_FIELD_NUMBER: _builtins.int
-    sequence_id: _builtins.int
-    """The sequence."""
-    start: _builtins.int
-    """The first token's position."""
-    count: _builtins.int
-    """The number of tokens."""
-    first_token: _builtins.int
-    """In a pipeline, where only the last stage samples: the token at `start`."""
+    FIRST_TOKENS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def sequence_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Each one's sequence."""
+
+    @_builtins.property
+    def starts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Its first token's position."""
+
+    @_builtins.property
+    def counts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Its number of tokens."""
+
+    @_builtins.property
+    def block_counts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """How many of `new_blocks` are its own."""
+
     @_builtins.property
     def new_blocks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """KV blocks to append to the sequence's table."""
+        """KV blocks to append to the sequences' tables."""
+
+    @_builtins.property
+    def first_tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """In a pipeline, where only the last stage samples: the token at each start."""
 
     def __init__(
         self,
         *,
-        sequence_id: _builtins.int = ...,
-        start: _builtins.int = ...,
-        count: _builtins.int = ...,
+        sequence_ids: _abc.Iterable[_builtins.int] | None = ...,
+        starts: _abc.Iterable[_builtins.int] | None = ...,
+        counts: _abc.Iterable[_builtins.int] | None = ...,
+        block_counts: _abc.Iterable[_builtins.int] | None = ...,
         new_blocks: _abc.Iterable[_builtins.int] | None = ...,
-        first_token: _builtins.int = ...,
+        first_tokens: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["count", b"count", "first_token", b"first_token", "new_blocks", b"new_blocks", "sequence_id", b"sequence_id", "start", b"start"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_counts", b"block_counts", "counts", b"counts", "first_tokens", b"first_tokens", "new_blocks", b"new_blocks", "sequence_ids", b"sequence_ids", "starts", b"starts"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Chunk: _TypeAlias = Chunk  # noqa: Y015
+Global___Chunks: _TypeAlias = Chunks  # noqa: Y015
 
 @_typing.final
 class StepResult(_message.Message):
@@ -1120,13 +1135,35 @@ class StepResult(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class DetailsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.int
+        @_builtins.property
+        def value(self) -> _tokens_pb2.SampledToken: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.int = ...,
+            value: _tokens_pb2.SampledToken | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     EPOCH_FIELD_NUMBER: _builtins.int
     NUMBER_FIELD_NUMBER: _builtins.int
-    TOKENS_FIELD_NUMBER: _builtins.int
+    TOKEN_IDS_FIELD_NUMBER: _builtins.int
     PROMPT_SCORES_FIELD_NUMBER: _builtins.int
     COMPUTE_SECONDS_FIELD_NUMBER: _builtins.int
     WAIT_SECONDS_FIELD_NUMBER: _builtins.int
     COUNTS_FIELD_NUMBER: _builtins.int
+    DETAILS_FIELD_NUMBER: _builtins.int
     epoch: _builtins.int
     """As in the step."""
     number: _builtins.int
@@ -1136,7 +1173,7 @@ class StepResult(_message.Message):
     wait_seconds: _builtins.float
     """Its time in collectives."""
     @_builtins.property
-    def tokens(self) -> _containers.RepeatedCompositeFieldContainer[_tokens_pb2.SampledToken]:
+    def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """From the sampling rank only: the tokens of each chunk that sampled, in order."""
 
     @_builtins.property
@@ -1147,20 +1184,25 @@ class StepResult(_message.Message):
     def counts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """From the sampling rank: how many tokens each of those chunks got, unless each got one."""
 
+    @_builtins.property
+    def details(self) -> _containers.MessageMap[_builtins.int, _tokens_pb2.SampledToken]:
+        """By place in `token_ids`, for the tokens of which there is more to say."""
+
     def __init__(
         self,
         *,
         epoch: _builtins.int = ...,
         number: _builtins.int = ...,
-        tokens: _abc.Iterable[_tokens_pb2.SampledToken] | None = ...,
+        token_ids: _abc.Iterable[_builtins.int] | None = ...,
         prompt_scores: _abc.Mapping[_builtins.int, _tokens_pb2.PromptScores] | None = ...,
         compute_seconds: _builtins.float = ...,
         wait_seconds: _builtins.float = ...,
         counts: _abc.Iterable[_builtins.int] | None = ...,
+        details: _abc.Mapping[_builtins.int, _tokens_pb2.SampledToken] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["compute_seconds", b"compute_seconds", "counts", b"counts", "epoch", b"epoch", "number", b"number", "prompt_scores", b"prompt_scores", "tokens", b"tokens", "wait_seconds", b"wait_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["compute_seconds", b"compute_seconds", "counts", b"counts", "details", b"details", "epoch", b"epoch", "number", b"number", "prompt_scores", b"prompt_scores", "token_ids", b"token_ids", "wait_seconds", b"wait_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

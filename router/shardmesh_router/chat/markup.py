@@ -5,7 +5,7 @@ from typing import NamedTuple
 from shardmesh_router.chat.calls import CallReader
 from shardmesh_router.chat.forms import CALL_ID_MARK, CallForm, ReasoningForm
 from shardmesh_router.chat.reasoning import ReasoningReader
-from shardmesh_router.pieces import Piece
+from shardmesh_router.pieces import Piece, merge_calls
 from shardmesh_router.request import Function
 
 
@@ -49,7 +49,9 @@ class MarkupReader:
 
     def read(self, text: str, piece: Piece, *, last: bool) -> None:
         if self._reasoning:
-            piece.reasoning, text = self._reasoning.push(text, last=last)
+            reasoning, text = self._reasoning.push(text, last=last)
+            piece.reasoning += reasoning
         if self._calls:
-            text, piece.tool_calls = self._calls.push(text, last=last)
+            text, calls = self._calls.push(text, last=last)
+            piece.tool_calls = merge_calls([*piece.tool_calls, *calls])
         piece.text += text

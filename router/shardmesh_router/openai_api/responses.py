@@ -1,10 +1,9 @@
 """Sends an answer over HTTP, and stops generating the moment that the client leaves."""
 
-import asyncio
 import contextlib
 import json
 import logging
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Awaitable
 
 from fastapi import Response
 from fastapi.responses import JSONResponse
@@ -14,9 +13,11 @@ from shardmesh_common.tasks import race
 from shardmesh_router.errors import RequestError
 from shardmesh_router.openai_api.replies import Reply, error_object
 from shardmesh_router.pieces import Piece, collect, rendered
-from shardmesh_router.request import READER_SECONDS, Json
+from shardmesh_router.reader_patience import READER_SECONDS, Writes, patient_writes
+from shardmesh_router.request import Json
 
 _log = logging.getLogger(__name__)
+_as_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 _EVENT_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -34,7 +35,7 @@ def _described(error: RequestError) -> Json:
 
 
 def _as_events(events: list[Json]) -> bytes:
-    return "".join(f"data: {json.dumps(one, separators=(',', ':'))}\n\n" for one in events).encode()
+    return "".join([f"data: {_as_json(one)}\n\n" for one in events]).encode()
 
 
 class AnswerResponse(Response):
@@ -59,7 +60,9 @@ class AnswerResponse(Response):
         try:
             if self._stream:
                 # The status waits for the first piece, so that a refusal is never inside a 200.
-                await self._send_events(await anext(self._pieces), send)
+                first = await anext(self._pieces)
+                async with patient_writes() as writes:
+                    await self._send_events(first, send, writes)
                 return
             answers, usage = await collect(self._pieces)
             response: Response = await rendered(
@@ -69,13 +72,14 @@ class AnswerResponse(Response):
             response = error_response(error)
         await response(scope, receive, send)
 
-    async def _send_events(self, first: Piece, send: Send) -> None:
-        async def send_events(events: bytes) -> None:
-            async with asyncio.timeout(READER_SECONDS):
-                await send({"type": "http.response.body", "body": events, "more_body": True})
+    async def _send_events(self, first: Piece, send: Send, writes: Writes) -> None:
+        def send_events(events: bytes, *, more: bool = True) -> Awaitable[None]:
+            return writes.wait_for(
+                send({"type": "http.response.body", "body": events, "more_body": more})
+            )
 
-        async def events_of(piece: Piece) -> bytes:
-            return await rendered([piece], lambda: _as_events(self._reply.chunks(piece)))
+        def events_of(piece: Piece) -> Awaitable[bytes]:
+            return rendered([piece], lambda: _as_events(self._reply.chunks(piece)))
 
         await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
         await send_events(_as_events(self._reply.opening_chunks()) + await events_of(first))
@@ -84,4 +88,4 @@ class AnswerResponse(Response):
                 await send_events(await events_of(piece))
         except RequestError as error:
             await send_events(_as_events([_described(error)]))
-        await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
+        await send_events(b"data: [DONE]\n\n", more=False)

@@ -3,11 +3,11 @@
 A step may be planned while earlier ones are in flight. Results are applied in order.
 """
 
-import itertools
 import math
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import NamedTuple
 
 from shardmesh_models.sharding import BLOCK_TOKENS, blocks_for
@@ -48,10 +48,7 @@ class Plan:
     passes: int = 1
 
 
-class Output(NamedTuple):
-    sequence: Sequence
-    row: int  # among the step's sampled tokens
-    finish: Finish | None
+Output = tuple[Sequence, int, Finish | None]  # with its place among the step's sampled tokens
 
 
 class Planner:
@@ -110,8 +107,10 @@ class Planner:
         reach = 2 * passes * (1 + self._limits.guesses)  # in this step and the one before it
         # Only the youngest can be mid-prefill, so decoding never waits for the budget.
         for sequence in ready:
-            if budget and sequence.unplanned:
-                budget -= _add_chunk(plan, sequence, budget, self._grow(sequence, reach))
+            if budget and (unplanned := sequence.unplanned):
+                may_grow = reach > 2 or sequence.planned >= len(sequence.blocks) * BLOCK_TOKENS
+                new_blocks = self._grow(sequence, reach) if may_grow else []
+                budget -= _add_chunk(plan, sequence, unplanned, budget, new_blocks)
         if must_clear:
             self._start(self.suspects.pop(next(iter(self.suspects))), plan, budget, [])
         elif not is_taken:
@@ -128,17 +127,19 @@ class Planner:
     def apply(self, plan: Plan, tokens: list[int], counts: Iterable[int] = ()) -> list[Output]:
         """Confirm the oldest step in flight. Each chunk that samples has a token, or its count."""
         self._steps_in_flight -= 1
-        outputs, sampled, counted = [], enumerate(tokens), iter(counts)
+        outputs, end, counted = list[Output](), 0, iter(counts)
         for sequence, _, length, _, samples in plan.chunks:
-            start, count = sequence.computed, next(counted, 1) if samples else 0
-            extra = count - 1 if samples else 0
-            sequence.computed += length + extra
-            sequence.planned += extra
-            finish = None
-            for row, token in itertools.islice(sampled, count):
-                if not sequence.ended and not finish:
-                    finish = sequence.append(token)
-                    outputs.append(Output(sequence, row, finish))
+            start, finish = sequence.computed, None
+            sequence.computed += length
+            if samples:
+                row, end = end, end + next(counted, 1)
+                if extra := end - row - 1:
+                    sequence.computed += extra
+                    sequence.planned += extra
+                while row < end and not sequence.ended and not finish:
+                    finish = sequence.append(tokens[row])
+                    outputs.append((sequence, row, finish))
+                    row += 1
             if sequence.computed // BLOCK_TOKENS > start // BLOCK_TOKENS:
                 self._publish(sequence, start)
             if sequence.ended:
@@ -209,17 +210,25 @@ class Planner:
         for _ in range(seats):
             if not budget or not (sequence := self.waiting.next_of(held, passed)):
                 return
+            if sequence.awaited_block in self._promised:
+                passed.add(sequence)
+                continue
+            if self.pool.available <= sequence.too_few_blocks:
+                return
             # The last token is always computed, for its logits.
             reusable = self._shareable_blocks(
                 0 if sequence.is_scoring else len(sequence.tokens) - 1
             )
             cached = self.pool.find_prefix(map(sequence.block_hash, range(reusable)))
-            if len(cached) < reusable and sequence.block_hash(len(cached)) in self._promised:
-                passed.add(sequence)  # another is computing this prefix: wait for it
+            rest = map(sequence.block_hash, range(len(cached), reusable))
+            if promised := list(takewhile(self._promised.__contains__, rest)):
+                sequence.awaited_block = promised[-1]  # another is computing this prefix
+                passed.add(sequence)
                 continue
             fresh = blocks_for(len(sequence.tokens)) - len(cached)
             # A spare block for each running sequence, or this one would soon be preempted.
             if not self.pool.can_take(cached, fresh + len(self.running)):
+                sequence.too_few_blocks = self.pool.available
                 return
             if sequence.pictures and not self._has_room_for_pictures(sequence, plan):
                 return
@@ -230,13 +239,14 @@ class Planner:
     def _start(self, sequence: Sequence, plan: Plan, budget: int, cached: list[int]) -> int:
         sequence.blocks = self.pool.take(cached, blocks_for(len(sequence.tokens)) - len(cached))
         sequence.computed = sequence.planned = len(cached) * BLOCK_TOKENS
+        sequence.awaited_block, sequence.too_few_blocks = b"", -1
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.computed
         for content in self._unpublished(sequence):
             self._promised.setdefault(content, sequence)
         self.running[sequence.id] = sequence
         plan.admitted.append(sequence)
-        return _add_chunk(plan, sequence, budget, list(sequence.blocks))
+        return _add_chunk(plan, sequence, sequence.unplanned, budget, list(sequence.blocks))
 
     def _shareable_blocks(self, tokens: int) -> int:
         return tokens // BLOCK_TOKENS if self._limits.prefix_caching else 0
@@ -270,9 +280,8 @@ def _needs_block(sequence: Sequence) -> bool:
     return sequence.planned >= len(sequence.blocks) * BLOCK_TOKENS and sequence.unplanned > 0
 
 
-def _add_chunk(plan: Plan, sequence: Sequence, budget: int, new_blocks: list[int]) -> int:
-    length = min(sequence.unplanned, budget)
-    samples = length == sequence.unplanned
-    plan.chunks.append(Chunk(sequence, sequence.planned, length, new_blocks, samples))
+def _add_chunk(plan: Plan, sequence: Sequence, wanted: int, budget: int, blocks: list[int]) -> int:
+    length = wanted if wanted <= budget else budget
+    plan.chunks.append(Chunk(sequence, sequence.planned, length, blocks, length == wanted))
     sequence.planned += length
     return length

@@ -33,6 +33,9 @@ class Queue:
     def __len__(self) -> int:
         return sum(len(line.by_age) for line in self._lines.values())
 
+    def __bool__(self) -> bool:
+        return bool(self._lines)
+
     def __iter__(self) -> Iterator[Sequence]:
         return (sequence for line in self._lines.values() for sequence in line.by_turn)
 

@@ -49,6 +49,9 @@ class Sequence:
         self.cached_tokens: int | None = None  # found in the prefix cache when first admitted
         self.blocks: list[int] = []
         self.ended = False
+        # Why it last could not start, so that its prompt is not looked up anew at every step.
+        self.awaited_block = b""
+        self.too_few_blocks = -1
         self._hashes: list[bytes] = []
         self._salt = hashlib.blake2b(salt.encode(), digest_size=16, person=b"salt").digest()
         self._scores_prompt = scores_prompt
@@ -72,7 +75,8 @@ class Sequence:
         """Tokens that the next step could compute. One of them may not be sampled yet."""
         if self.planned + 1 >= self.max_length:  # nothing ever reads the last token's KV
             return 0
-        return max(1, len(self.tokens) - self.planned)
+        known = len(self.tokens) - self.planned
+        return known if known > 0 else 1
 
     def append(self, token: int) -> Finish | None:
         self.tokens.append(token)

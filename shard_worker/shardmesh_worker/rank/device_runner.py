@@ -9,6 +9,7 @@ from shardmesh_protos.v1.membership_pb2 import Admission, Step, StepResult
 from shardmesh_worker.backends.cuda.sampling import Choice
 from shardmesh_worker.backends.cuda.staging import Marker, start_download, start_upload
 from shardmesh_worker.backends.interface import Penalties, Span
+from shardmesh_worker.rank.chunks import Chunk, chunks_of
 from shardmesh_worker.rank.decoder import BLIND
 from shardmesh_worker.rank.device_model import Decode, DeviceModel, Prefill
 from shardmesh_worker.rank.grammars import Grammars
@@ -61,7 +62,7 @@ class DeviceRunner:
         for admission in step.admissions:
             self._admit(admission)
         scores = PromptScores()
-        sampled = self._launch_chunks(step, scores) if step.chunks else []
+        sampled = self._launch_chunks(chunks, scores) if (chunks := chunks_of(step)) else []
 
         tokens = start_download(self._model.tokens)
         asking = {row: n for row, _, _, one in sampled if (n := one.alternatives) is not None}
@@ -74,9 +75,12 @@ class DeviceRunner:
         def result() -> StepResult:
             done.wait()
             token_ids, answer = tokens.tolist(), StepResult(epoch=step.epoch, number=step.number)
-            by_row = {row: answer.tokens.add(token_id=token_ids[row]) for row, *_ in sampled}
-            for row, fault in faults.items():
-                by_row[row].grammar_fault = fault
+            answer.token_ids.extend([token_ids[one.row] for one in sampled])
+            by_row = {}
+            for place, (row, *_) in enumerate(sampled if asking or faults else ()):
+                if row in asking or faults.get(row):
+                    token = by_row[row] = answer.details[place]
+                    token.token_id, token.grammar_fault = token_ids[row], faults.get(row, "")
             scores.report(answer)
             if logprobs:
                 logprobs.report([(by_row[row], count) for row, count in asking.items()])
@@ -94,17 +98,17 @@ class DeviceRunner:
         if sequence.bias:
             self._model.sampler.load_bias(seat, sequence.bias)
 
-    def _launch_chunks(self, step: Step, scores: PromptScores) -> list[_Sampled]:
+    def _launch_chunks(self, chunks: list[Chunk], scores: PromptScores) -> list[_Sampled]:
         """Return the chunks that this rank samples for, in order."""
         decodes: list[Decode] = []
         prefills: list[Prefill] = []
         sampling: list[tuple[int, int, Sequence]] = []
         decoding: list[tuple[Sequence, Span]] = []
         prefilling: list[tuple[Sequence, Span]] = []
-        for chunk in step.chunks:
+        for chunk in chunks:
             seat, sequence = self._seated[chunk.sequence_id]
             sequence.blocks.extend(chunk.new_blocks)
-            start, length, known = chunk.start, chunk.count, len(sequence.tokens)
+            start, length, known = chunk.start, chunk.length, len(sequence.tokens)
             span, choice = Span(start, length, sequence.blocks), None
             if start + length >= known:
                 draw = sequence.draw(start + length)
@@ -119,7 +123,7 @@ class DeviceRunner:
                 prefilling.append((sequence, span))
         model, stage = self._model, self._stage
         sight = self._eyes.sight(decoding + prefilling) if self._eyes else BLIND
-        flow = model.flow[: sum(chunk.count for chunk in step.chunks)]
+        flow = model.flow[: sum(chunk.length for chunk in chunks)]
         if not stage.is_first:
             stage.receive(flow)
         states = model.launch(decodes, prefills, sight)

@@ -7,8 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from shardmesh_protos.v1.membership_pb2 import Chunk, StepResult
+from shardmesh_protos.v1.membership_pb2 import StepResult
 from shardmesh_worker.backends.cuda.staging import start_download, start_upload
+from shardmesh_worker.rank.chunks import Chunk
 from shardmesh_worker.rank.logprobs import Logprobs, logprobs_of
 from shardmesh_worker.rank.sequence import Sequence
 
@@ -29,7 +30,7 @@ class PromptScores:
 
     def add(self, chunk: Chunk, sequence: Sequence) -> int:
         """Return how many of the chunk's first rows `compute` will need."""
-        if token_ids := sequence.scored(chunk.start, chunk.count):
+        if token_ids := sequence.scored(chunk.start, chunk.length):
             alternatives = sequence.prompt_alternatives
             self._runs.append(_Run(chunk.sequence_id, chunk.start + 1, token_ids, alternatives))
         return len(token_ids)

@@ -9,9 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shardmesh_protos.v1.membership_pb2 import Chunk, Step, StepResult
+from shardmesh_protos.v1.membership_pb2 import Step, StepResult
 from shardmesh_protos.v1.tokens_pb2 import SampledToken
 from shardmesh_worker.backends.interface import HostBackend, PagedAttention, Rows, Span
+from shardmesh_worker.rank.chunks import Chunk, chunks_of
 from shardmesh_worker.rank.decoder import BLIND, Decoder, Model, Sight
 from shardmesh_worker.rank.grammars import Grammars
 from shardmesh_worker.rank.guessing import Guesser
@@ -64,7 +65,7 @@ class Runner(Generic[Rows]):
             sequence = Sequence(admission, self.grammars, samples=self._stage.samples)
             self._sequences[admission.sequence_id] = sequence
 
-        works = list(map(self._work_of, step.chunks))
+        works = list(map(self._work_of, chunks_of(step)))
         result = StepResult(epoch=step.epoch, number=step.number)
         going = works
         for _ in range(step.passes or 1):
@@ -74,7 +75,10 @@ class Runner(Generic[Rows]):
             for work in going:
                 work.prefill = None
         if self._stage.samples:
-            result.tokens.extend(token for work in works for token in work.tokens)
+            for place, token in enumerate(token for work in works for token in work.tokens):
+                result.token_ids.append(token.token_id)
+                if token.rank or token.grammar_fault:
+                    result.details[place].CopyFrom(token)
             result.counts.extend(len(work.tokens) for work in works if work.samples)
         return result
 
@@ -84,7 +88,7 @@ class Runner(Generic[Rows]):
         if chunk.start < sequence.admitted_length:
             if sequence.luck.drafted is None:
                 sequence.luck.drafted = chunk.start
-            return _Work(sequence, chunk, chunk.start + chunk.count == sequence.admitted_length)
+            return _Work(sequence, chunk, chunk.start + chunk.length == sequence.admitted_length)
         if not self._stage.is_last:
             sequence.tokens.append(chunk.first_token)
         return _Work(sequence, None, True)
@@ -92,7 +96,7 @@ class Runner(Generic[Rows]):
     def _pass(self, works: list[_Work], result: StepResult) -> None:
         if self._guesser:
             decoding = [work for work in works if not work.prefill]
-            rows = sum(work.prefill.count if work.prefill else 1 for work in works)
+            rows = sum(work.prefill.length if work.prefill else 1 for work in works)
             guessed = self._guesser.guess([work.sequence for work in decoding], rows)
             for work, guesses in zip(decoding, guessed, strict=True):
                 work.guesses = guesses
@@ -103,7 +107,7 @@ class Runner(Generic[Rows]):
             sequence, row = work.sequence, len(token_ids)
             start, end = len(sequence.tokens) - 1, len(sequence.tokens)
             if chunk := work.prefill:
-                start, end = chunk.start, chunk.start + chunk.count
+                start, end = chunk.start, chunk.start + chunk.length
                 scored_rows += range(row, row + scores.add(chunk, sequence))
             token_ids += sequence.tokens[start:end]
             token_ids.extend(work.guesses)

@@ -15,7 +15,7 @@ class Sabotage:
         self.env = {
             "PYTHONPATH": os.pathsep.join([str(Path(__file__).parent), *_python_path()]),
             "SABOTAGE": str(self._file),
-            **({"CUDA_VISIBLE_DEVICES": "0,1,2,3"} if "gpus" in orders else {}),
+            **({"CUDA_VISIBLE_DEVICES": "0,1,2,3,4,5,6,7"} if "gpus" in orders else {}),
         }
         self._orders = {}
         self.order(**orders)

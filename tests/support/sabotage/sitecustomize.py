@@ -8,6 +8,7 @@ load       "slow", "stall", "crash" or "out-of-memory": how rank 1 loads
 memory     the bytes that rank 1 finds free once it has loaded
 poison     a token. A rank aborts at a step that admits a prompt which starts with three of it.
 slow_steps each step takes twice the `step_deadline`, and advances all the while
+pace       each step takes these seconds and computes nothing. Its tokens are all 100.
 """
 
 import dataclasses
@@ -66,7 +67,7 @@ def sabotage_agent():
 def sabotage_rank():
     import torch
 
-    from shardmesh_protos.v1.membership_pb2 import Phase
+    from shardmesh_protos.v1.membership_pb2 import Phase, StepResult
     from shardmesh_worker.progress import Activity
     from shardmesh_worker.rank import kv_budget, life
 
@@ -120,7 +121,20 @@ def sabotage_rank():
         runner = prepare(spec, place, stage, link, progress, weights)
         if "poison" in orders():
             runner.run = functools.partial(run_badly, runner.run, progress)
+        if seconds := orders().get("pace"):
+            runner.run = functools.partial(only_wait, seconds, {}, stage.samples)
         return runner
+
+    def only_wait(seconds, lengths, samples, step):
+        due, result = time.monotonic() + seconds, StepResult(epoch=step.epoch, number=step.number)
+        if samples:
+            lengths |= {one.sequence_id: len(one.token_ids) for one in step.admissions}
+            chunks = zip(
+                step.chunks.sequence_ids, step.chunks.starts, step.chunks.counts, strict=True
+            )
+            result.token_ids.extend([100 for id, start, n in chunks if start + n >= lengths[id]])
+        time.sleep(max(0, due - time.monotonic()))
+        return result
 
     def run_badly(run, progress, step):
         now = orders() if step.admissions else {}

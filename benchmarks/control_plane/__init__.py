@@ -1,0 +1,1 @@
+"""The router and the scheduler at the pace of GPUs, with no model behind them."""
