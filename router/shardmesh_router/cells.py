@@ -14,6 +14,7 @@ from shardmesh_common.tasks import Signal, in_background, within
 from shardmesh_protos.v1.dispatch_pb2 import ModelCard, Submission
 from shardmesh_router.errors import Invalid, Unavailable, UnknownModel
 from shardmesh_router.model import Model, auto_tokenizer
+from shardmesh_router.recent import Recent
 from shardmesh_router.scheduler_link import SchedulerLink
 
 _RESOLVE_EVERY_SECONDS = 5
@@ -32,7 +33,7 @@ class Cells:
         self._serving: set[Model] = set()
         self._lost_at: dict[str, float] = {}  # when a model that was served last stopped being so
         self._lengths: dict[str, int] = {}
-        self._last_sent: dict[int, SchedulerLink] = {}  # by a prefix's hash, oldest first
+        self._last_sent = Recent[int, SchedulerLink](_REMEMBERED_PREFIXES)  # by a prefix's hash
 
     async def run(self) -> None:
         await in_background(auto_tokenizer)
@@ -127,10 +128,7 @@ class Cells:
         held = {self._last_sent.get(key): n for n, key in reversed(keys.items())}
         best = min(links, key=lambda link: link.load - lead_for_prefix(held.get(link, 0)))
         for key in keys.values():
-            self._last_sent.pop(key, None)
-            self._last_sent[key] = best
-        while len(self._last_sent) > _REMEMBERED_PREFIXES:
-            del self._last_sent[next(iter(self._last_sent))]
+            self._last_sent.put(key, best)
         return best
 
     async def _model_of(self, card: ModelCard) -> Model:

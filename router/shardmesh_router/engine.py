@@ -7,6 +7,7 @@ from contextlib import nullcontext
 
 from shardmesh_router.answer import Answer
 from shardmesh_router.cells import Cells
+from shardmesh_router.chat.messages import Chat
 from shardmesh_router.errors import Invalid
 from shardmesh_router.intake import Intake
 from shardmesh_router.job import Job
@@ -14,13 +15,7 @@ from shardmesh_router.model import Model
 from shardmesh_router.pictures.sources import PictureSources
 from shardmesh_router.pieces import Piece, Usage
 from shardmesh_router.record import Record
-from shardmesh_router.request import (
-    MAX_PICTURE_REQUEST_BYTES,
-    MAX_REQUEST_BYTES,
-    Caller,
-    Chat,
-    Request,
-)
+from shardmesh_router.request import MAX_PICTURE_REQUEST_BYTES, MAX_REQUEST_BYTES, Caller, Request
 from shardmesh_router.text_work import in_thread
 from shardmesh_router.ticket import Ticket
 

@@ -4,18 +4,11 @@ from typing import Any
 
 from shardmesh_common.finish_reasons import FINISH_REASONS
 from shardmesh_protos.v1 import inference_pb2 as pb
+from shardmesh_router.chat.messages import MAX_MESSAGES, Chat
 from shardmesh_router.errors import Invalid
 from shardmesh_router.pieces import Logprob, Piece, TokenLogprobs, Usage
-from shardmesh_router.request import (
-    MAX_ANSWERS,
-    MAX_MESSAGES,
-    Chat,
-    Json,
-    Params,
-    Prompt,
-    Request,
-    validate,
-)
+from shardmesh_router.request import MAX_ANSWERS, Params, Prompt, Request
+from shardmesh_router.validation import Json, validate
 
 
 def request_of(request: pb.GenerateRequest) -> Request:

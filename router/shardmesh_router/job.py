@@ -5,11 +5,12 @@ from collections.abc import Mapping
 from shardmesh_protos.v1.dispatch_pb2 import Submission
 from shardmesh_protos.v1.tokens_pb2 import Sampling
 from shardmesh_router.answer import Answer, EncodedPrompt
+from shardmesh_router.chat.messages import Chat
 from shardmesh_router.errors import Invalid
 from shardmesh_router.grammar.recipes import recipe_for
 from shardmesh_router.model import Model
 from shardmesh_router.pictures.sources import Picture, PictureSources
-from shardmesh_router.request import DEFAULT_MAX_TOKENS, MAX_ANSWERS, Caller, Chat, Prompt, Request
+from shardmesh_router.request import DEFAULT_MAX_TOKENS, MAX_ANSWERS, Caller, Prompt, Request
 from shardmesh_router.text_work import in_thread
 
 # Dividing logits by less than this would overflow, and gives greedy choices anyway.

@@ -16,12 +16,14 @@ from shardmesh_protos.v1.dispatch_pb2 import ModelCard
 from shardmesh_protos.v1.tokens_pb2 import GrammarVocabulary
 from shardmesh_router.answer import EncodedPrompt
 from shardmesh_router.chat.markup import Markup
+from shardmesh_router.chat.messages import Chat
 from shardmesh_router.chat.template import Template
 from shardmesh_router.errors import Invalid
 from shardmesh_router.grammar.builder import GrammarBuilder
 from shardmesh_router.pictures.places import Places
 from shardmesh_router.pictures.sources import Picture
-from shardmesh_router.request import Chat, Params, Prompt, validate
+from shardmesh_router.request import Params, Prompt
+from shardmesh_router.validation import validate
 from shardmesh_router.vocabulary import Vocabulary
 
 _log = logging.getLogger(__name__)

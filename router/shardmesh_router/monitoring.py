@@ -13,8 +13,8 @@ from shardmesh_protos.v1.status_pb2 import GetStatusResponse
 from shardmesh_router import metrics
 from shardmesh_router.engine import Engine
 from shardmesh_router.errors import RequestError
-from shardmesh_router.request import Json
 from shardmesh_router.scheduler_link import SchedulerLink
+from shardmesh_router.validation import Json
 
 _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
 _PAGE_FILES = {

@@ -14,12 +14,14 @@ from shardmesh_protos.v1.inference_pb2 import FINISH_REASON_STOP
 from shardmesh_router.answer import Answer, EncodedPrompt
 from shardmesh_router.chat.forms import HERMES, LATER_MISTRAL, LLAMA3, MISTRAL, ReasoningForm
 from shardmesh_router.chat.markup import Markup, MarkupReader
+from shardmesh_router.chat.messages import Chat, Function
 from shardmesh_router.errors import Invalid
 from shardmesh_router.grammar.recipes import recipe_for
 from shardmesh_router.grammar.trial import assembled
 from shardmesh_router.model import Model
 from shardmesh_router.pieces import Piece, join_by_answer
-from shardmesh_router.request import Chat, Function, Params, validate
+from shardmesh_router.request import Params
+from shardmesh_router.validation import validate
 from tests.support import chats
 from tests.support.checkpoints import byte_level_tokenizer, sentencepiece_tokenizer
 

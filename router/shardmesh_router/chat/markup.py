@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 from shardmesh_router.chat.calls import CallReader
 from shardmesh_router.chat.forms import CALL_ID_MARK, CallForm, ReasoningForm
+from shardmesh_router.chat.messages import Function
 from shardmesh_router.chat.reasoning import ReasoningReader
 from shardmesh_router.pieces import Piece, merge_calls
-from shardmesh_router.request import Function
 
 
 class Markup(NamedTuple):

@@ -13,8 +13,9 @@ from shardmesh_common.errors import OperatorError
 from shardmesh_protos.v1.dispatch_pb2 import ModelCard
 from shardmesh_router.chat.forms import call_form, reasoning_form
 from shardmesh_router.chat.markup import Markup
+from shardmesh_router.chat.messages import Chat, Function, Message, NamedTool, TextPart
 from shardmesh_router.errors import Invalid
-from shardmesh_router.request import Chat, Function, Json, Message, NamedTool, TextPart
+from shardmesh_router.validation import Json
 
 
 class Template:

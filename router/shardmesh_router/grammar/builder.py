@@ -15,6 +15,7 @@ from shardmesh_protos.v1.tokens_pb2 import GrammarVocabulary
 from shardmesh_router.errors import Invalid, Overloaded
 from shardmesh_router.grammar.recipes import Recipe
 from shardmesh_router.grammar.trial import TRIAL_SECONDS
+from shardmesh_router.recent import Recent
 
 _MAX_LETTERS = 2**19
 _PROCESSES = 4
@@ -31,7 +32,7 @@ class _Outcome(NamedTuple):
 class GrammarBuilder:
     def __init__(self, vocabulary: Callable[[], GrammarVocabulary]) -> None:
         self.vocabulary = functools.cache(vocabulary)
-        self._outcomes: dict[Recipe, _Outcome] = {}  # least recently used first
+        self._outcomes = Recent[Recipe, _Outcome](_REMEMBERED)
         self._trials: dict[Recipe, asyncio.Task[_Outcome]] = {}
         self._idle: list[_Trier] = []
         self._processes = asyncio.Semaphore(_PROCESSES)
@@ -39,10 +40,8 @@ class GrammarBuilder:
     async def build(self, recipe: Recipe, field: str) -> str:
         if sum(map(len, recipe)) > _MAX_LETTERS:
             raise Invalid(f"Its grammar is over the limit of {_MAX_LETTERS} characters.", field)
-        outcome = self._outcomes.pop(recipe, None) or await self._await_trial(recipe)
-        self._outcomes[recipe] = outcome
-        if len(self._outcomes) > _REMEMBERED:
-            del self._outcomes[next(iter(self._outcomes))]
+        outcome = self._outcomes.get(recipe) or await self._await_trial(recipe)
+        self._outcomes.put(recipe, outcome)
         if outcome.error:
             raise Invalid(f"It cannot be enforced. {outcome.error[:300].rstrip('.')}.", field)
         return outcome.grammar

@@ -5,7 +5,9 @@ import re
 from typing import NamedTuple
 
 from shardmesh_router.chat.markup import Markup
-from shardmesh_router.request import Function, Json, StructuredOutputs
+from shardmesh_router.chat.messages import Function
+from shardmesh_router.request import StructuredOutputs
+from shardmesh_router.validation import Json
 from shardmesh_router.vocabulary import Vocabulary
 
 # Room to indent. With no bound, a small model can write white space until its tokens run out.

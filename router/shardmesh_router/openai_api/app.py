@@ -22,7 +22,8 @@ from shardmesh_router.openai_api.replies import ChatReply, CompletionReply, Repl
 from shardmesh_router.openai_api.responses import AnswerResponse, error_response
 from shardmesh_router.openai_api.schema import ERROR_RESPONSES, add_bodies, taking
 from shardmesh_router.record import recording_refusal
-from shardmesh_router.request import Caller, Json, validate
+from shardmesh_router.request import Caller
+from shardmesh_router.validation import Json, validate
 
 _BODY_SECONDS = 60
 

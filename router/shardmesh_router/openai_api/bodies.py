@@ -4,17 +4,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator
 
+from shardmesh_router.chat.messages import Chat
 from shardmesh_router.errors import Invalid
-from shardmesh_router.request import (
-    Alternatives,
-    Chat,
-    Json,
-    Params,
-    Prompt,
-    Request,
-    Strict,
-    StructuredOutputs,
-)
+from shardmesh_router.request import Alternatives, Params, Prompt, Request, StructuredOutputs
+from shardmesh_router.validation import Json, Strict
 
 TokenIds = Annotated[list[int], Field(fail_fast=True)]
 

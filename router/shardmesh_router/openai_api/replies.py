@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 
 from shardmesh_router.openai_api.bodies import Body
 from shardmesh_router.pieces import Logprob, Piece, TokenLogprobs, ToolCall, Usage
-from shardmesh_router.request import Json
+from shardmesh_router.validation import Json
 
 
 def error_object(message: str, kind: str, field: str | None = None, code: str = "") -> Json:

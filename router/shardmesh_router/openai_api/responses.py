@@ -14,7 +14,7 @@ from shardmesh_router.errors import RequestError
 from shardmesh_router.openai_api.replies import Reply, error_object
 from shardmesh_router.pieces import Piece, collect, rendered
 from shardmesh_router.reader_patience import READER_SECONDS, Writes, patient_writes
-from shardmesh_router.request import Json
+from shardmesh_router.validation import Json
 
 _log = logging.getLogger(__name__)
 _as_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode

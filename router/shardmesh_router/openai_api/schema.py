@@ -8,7 +8,7 @@ from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
 from shardmesh_router.openai_api import bodies
-from shardmesh_router.request import Json
+from shardmesh_router.validation import Json
 
 _REFERENCE = "#/components/schemas/{model}"
 _BODIES = (
