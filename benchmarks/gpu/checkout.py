@@ -45,7 +45,7 @@ def gather_wheels() -> None:
     extras = project["optional-dependencies"]
     wanted = [*project["dependencies"], *extras["router"], *extras["scheduler"], *extras["worker"]]
     names = {re.split("[<>=]", requirement)[0] for requirement in wanted} - _ON_THE_HOST
-    platforms = ["manylinux2014", *(f"manylinux_2_{glibc}" for glibc in range(17, 29))]
+    platforms = ["manylinux2014", *(f"manylinux_2_{glibc}" for glibc in range(17, 32))]
     shutil.rmtree(WHEELS, ignore_errors=True)
     command = [sys.executable, "-m", "pip", "download", "--quiet", "--only-binary=:all:"]
     command += [f"--python-version={'.'.join(map(str, _WHEELS_PYTHON))}", f"--dest={WHEELS}"]

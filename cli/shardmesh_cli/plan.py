@@ -110,23 +110,22 @@ def _report(model: str, plan: MemoryPlan) -> dict[str, Any]:
 
 def _render(model: str, plan: MemoryPlan) -> list[output.Part]:
     ranks, is_gpu = plan.ranks, plan.devices[0].kind == "cuda"
+    has_stages = not ranks[0].shard.is_last
     rows = [
         [
-            *(
-                number,
-                span(rank.shard.layers),
-                span(rank.shard.heads.queries),
-                span(rank.shard.heads.kvs),
-            ),
+            number,
+            *[span(rank.shard.layers)] * has_stages,
+            *map(span, (rank.shard.heads.queries, rank.shard.heads.kvs)),
             *map(size, (rank.budget, rank.weights, rank.kv_cache)),
             *([size(rank.working)] if is_gpu else []),
         ]
         for number, rank in enumerate(ranks)
     ]
-    heads = ["Rank", "Layers", "Query heads", "KV heads", "May take", "Weights", "KV cache"]
+    heads = ["Rank", *["Layers"] * has_stages, "Query heads", "KV heads"]
+    heads += ["May take", "Weights", "KV cache", *["Working"] * is_gpu]
     parts: list[output.Part] = [
         output.line(f"{model} on {len(ranks)} {'GPU' if is_gpu else 'CPU'} rank(s)"),
-        output.table(heads + ["Working"] * is_gpu, rows),
+        output.table(heads, rows),
         output.line(
             "The KV cache is reserved at start. Working memory is an estimate; ranks measure it."
             if is_gpu

@@ -46,6 +46,8 @@ def random_value(field, chance):
         return chance.choice(_BY_NAME[field.name])
     if field.type == Field.TYPE_STRING:
         return chance.choice(_TEXTS)
+    if field.type == Field.TYPE_BYTES:
+        return chance.choice(_TEXTS).encode()
     if field.type == Field.TYPE_BOOL:
         return chance.random() < 0.7
     if field.type == Field.TYPE_DOUBLE:
