@@ -27,6 +27,7 @@ _STEP_SECONDS = 0.05
 class _SentStep:
     number: int
     plan: Plan
+    passes: int = 1  # that the ranks made
     times: dict[Rank, RankTime] = field(default_factory=dict)  # of the ranks that have confirmed it
     token_ids: list[int] = field(default_factory=list)
     details: dict[int, SampledToken] = field(default_factory=dict)
@@ -112,13 +113,15 @@ class Group:
             if (self.epoch, step.number) == (result.epoch, result.number):
                 spent = result.compute_seconds, result.wait_seconds
                 step.times[rank] = RankTime(*spent, time.time_ns())
+                if result.HasField("passes"):
+                    step.passes = result.passes
                 step.token_ids += result.token_ids
                 step.details.update(result.details)
                 step.counts += result.counts
                 step.prompt_scores.update(result.prompt_scores)
         while self._in_flight and len(self._in_flight[0].times) == len(self.ranks):
             step = self._in_flight.popleft()
-            if step.plan.chunks:
+            if step.plan.chunks and step.passes:
                 self._account_for(step)
             for sequence_id in step.prompt_scores.keys() & self.requests.keys():
                 self.requests[sequence_id].add_scores(step.prompt_scores[sequence_id])
@@ -134,13 +137,15 @@ class Group:
         for sequence in step.plan.admitted:
             if request := self.requests.get(sequence.id):
                 request.trace.first_step_confirmed()
-        self.timesheet.add(step.times)
-        seconds = max(one.compute + one.wait for one in step.times.values()) / step.plan.passes
+        seconds = max(one.compute + one.wait for one in step.times.values()) / step.passes
+        for _ in range(step.passes):  # to an operator, each is a step
+            metrics.STEP_SECONDS.observe(seconds)
+        self.timesheet.add(step.times, step.passes)
         self._passes = max(1, int(_STEP_SECONDS / (seconds or _STEP_SECONDS)))
         if self._traces_steps:
             requests = (self.requests.get(chunk.sequence.id) for chunk in step.plan.chunks)
             spans = [request.trace.span for request in requests if request]
-            self.timesheet.write_step(step.number, step.plan, step.times, spans)
+            self.timesheet.write_step(step.number, step.plan, step.passes, step.times, spans)
 
     def _release(self, grammar_id: int) -> None:
         for request in self._grammars.confirm(grammar_id):

@@ -13,7 +13,6 @@ from opentelemetry.context import Context
 from opentelemetry.util.types import Attributes
 
 from shardmesh_common.tracing import start_child, tracer
-from shardmesh_scheduler import metrics
 from shardmesh_scheduler.core.planner import Plan
 from shardmesh_scheduler.members import Rank
 
@@ -36,17 +35,16 @@ class Timesheet:
         self.reading = Reading(0, [RankTime(0, 0)] * len(ranks))
         self._ranks = ranks
 
-    def add(self, step: Mapping[Rank, RankTime]) -> None:
+    def add(self, step: Mapping[Rank, RankTime], passes: int) -> None:
         steps, totals = self.reading
         times = [step[rank] for rank in self._ranks]
         self.reading = Reading(
-            steps + 1,
+            steps + passes,
             [
                 RankTime(total.compute + one.compute, total.wait + one.wait)
                 for total, one in zip(totals, times, strict=True)
             ],
         )
-        metrics.STEP_SECONDS.observe(max(one.compute + one.wait for one in times))
 
     def write_request(
         self, parent: trace.Span, start: int, stays: Iterable[tuple[Reading, Reading]]
@@ -66,7 +64,12 @@ class Timesheet:
             span.end(end)
 
     def write_step(
-        self, number: int, plan: Plan, times: Mapping[Rank, RankTime], requests: list[trace.Span]
+        self,
+        number: int,
+        plan: Plan,
+        passes: int,
+        times: Mapping[Rank, RankTime],
+        requests: list[trace.Span],
     ) -> None:
         """A step serves many requests, so it is a trace of its own, with a link to each."""
         links = [trace.Link(span.get_span_context()) for span in requests if span.is_recording()]
@@ -78,6 +81,7 @@ class Timesheet:
         }
         attributes = {
             "shardmesh.step": number,
+            "shardmesh.passes": passes,
             "shardmesh.sequences": len(plan.chunks),
             "shardmesh.tokens": sum(chunk.length for chunk in plan.chunks),
         }

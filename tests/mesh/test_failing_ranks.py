@@ -146,7 +146,7 @@ def test_ranks_with_unequal_memory_use_the_smaller_cache_beside_another_mesh(cel
 @pytest.mark.parametrize(
     ("fault", "error", "tries"),
     [
-        ("out-of-memory", "out-of-memory: Rank 1 .* 2.00 GiB.* above 2", 1),
+        ("out-of-memory", "out-of-memory: Rank 1 .* 2.00 GiB.* more than 2", 1),
         ("crash", "rank-crashed: Rank 1 .* the disk is on fire", 3),
     ],
 )

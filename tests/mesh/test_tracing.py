@@ -133,7 +133,8 @@ def test_preemption_shows_in_traces_and_metrics(traced):
     phases = [name for name in victim.names if "rank" not in name]
     assert phases[:6] == ["queue", "prefill", "decode", "preemption", "prefill", "decode"]
     steps = [one["rank 0"].attributes["shardmesh.steps"] for one in schedules]
-    assert all(tokens <= count <= tokens + 4 for count in steps), "it has none while it waits"
+    # It sits out a few passes when blocks are scarce, but waits for two thirds of `tokens`.
+    assert all(tokens <= count < 1.4 * tokens for count in steps), "it has none while it waits"
 
 
 def test_the_slow_rank_shows(traced):

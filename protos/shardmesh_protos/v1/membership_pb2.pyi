@@ -1164,6 +1164,7 @@ class StepResult(_message.Message):
     WAIT_SECONDS_FIELD_NUMBER: _builtins.int
     COUNTS_FIELD_NUMBER: _builtins.int
     DETAILS_FIELD_NUMBER: _builtins.int
+    PASSES_FIELD_NUMBER: _builtins.int
     epoch: _builtins.int
     """As in the step."""
     number: _builtins.int
@@ -1172,6 +1173,8 @@ class StepResult(_message.Message):
     """The rank's time in the step, outside collectives."""
     wait_seconds: _builtins.float
     """Its time in collectives."""
+    passes: _builtins.int
+    """How many of the step's passes had work. A rank that never makes several leaves it out."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """From the sampling rank only: the tokens of each chunk that sampled, in order."""
@@ -1199,11 +1202,14 @@ class StepResult(_message.Message):
         wait_seconds: _builtins.float = ...,
         counts: _abc.Iterable[_builtins.int] | None = ...,
         details: _abc.Mapping[_builtins.int, _tokens_pb2.SampledToken] | None = ...,
+        passes: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_passes", b"_passes", "passes", b"passes"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["compute_seconds", b"compute_seconds", "counts", b"counts", "details", b"details", "epoch", b"epoch", "number", b"number", "prompt_scores", b"prompt_scores", "token_ids", b"token_ids", "wait_seconds", b"wait_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_passes", b"_passes", "compute_seconds", b"compute_seconds", "counts", b"counts", "details", b"details", "epoch", b"epoch", "number", b"number", "passes", b"passes", "prompt_scores", b"prompt_scores", "token_ids", b"token_ids", "wait_seconds", b"wait_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__passes: _TypeAlias = _typing.Literal["passes"]  # noqa: Y015
+    _WhichOneofArgType__passes: _TypeAlias = _typing.Literal["_passes", b"_passes"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__passes) -> _WhichOneofReturnType__passes | None: ...
 
 Global___StepResult: _TypeAlias = StepResult  # noqa: Y015

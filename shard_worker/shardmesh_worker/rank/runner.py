@@ -66,12 +66,13 @@ class Runner(Generic[Rows]):
             self._sequences[admission.sequence_id] = sequence
 
         works = list(map(self._work_of, chunks_of(step)))
-        result = StepResult(epoch=step.epoch, number=step.number)
+        result = StepResult(epoch=step.epoch, number=step.number, passes=0)
         going = works
         for _ in range(step.passes or 1):
             if not (going := [one for one in going if one.prefill or one.sequence.room > 0]):
                 break
             self._pass(going, result)
+            result.passes += 1
             for work in going:
                 work.prefill = None
         if self._stage.samples:
