@@ -169,7 +169,7 @@ def _absorb(
         line = block.to(tl.int64) * (2 * KVS * _BLOCK * SIZE) + key % _BLOCK * SIZE
         keys = cache + line[:, None] + dimension
         scores = tl.dot(q, tl.trans(tl.load(keys, inside, other=0.0)))
-        if CAP:  # of the scores before scaling; this is CAP * tanh(scores / CAP)
+        if CAP > 0:  # of the scores before scaling; this is CAP * tanh(scores / CAP)
             scores = CAP * (2 * tl.sigmoid(scores * (2 / CAP)) - 1)
         if MASKED:
             age = position[:, None] - key[None, :]
