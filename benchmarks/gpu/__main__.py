@@ -25,6 +25,7 @@ _CHECKS = {
     "graphs against eager": "test_graphs.py",
     "two ranks": "test_two_ranks.py",
     "parity with transformers": "test_parity.py",
+    "families": "test_families.py",
     "attention kernels": "test_attention.py",
     "sampling kernels": "test_sampling.py",
     "row kernels": "test_rows.py",

@@ -34,6 +34,11 @@ struct Matrix {
   } next;
 };
 
+// See isa/compact.h. With narrower vectors it would cost long prompts a tenth of their speed.
+static constexpr bool is_compact(const Matrix& matrix, int64_t lanes) {
+  return matrix.type == WeightType::bfloat16 && lanes == 16;
+}
+
 // Weights before packing, as [output][input].
 struct Source {
   const void* weights;  // with 4 bits, two to a byte, the low half first
@@ -111,8 +116,8 @@ class ThreadPool;
 struct KernelSet {
   const char* name;
   int64_t lanes;
-  // A gated matrix has two sources, and any other one.
-  void (*pack)(ThreadPool&, const Matrix&, const Source*);
+  // A gated matrix has two sources, and any other one. Its panels may shrink.
+  void (*pack)(ThreadPool&, Matrix&, const Source*);
   void (*product)(ThreadPool&, const Matrix&, const float* x, int64_t rows, float* out);
   // Ids outside the matrix give zeros: another rank holds their rows.
   void (*lookup)(const Matrix&, const int64_t* ids, int64_t rows, float* out);
@@ -149,7 +154,8 @@ void run_tasks(ThreadPool&, int64_t count, Task task, const void* context);
 // out tasks. That one runs Python between kernels, and the memory would stand still meanwhile.
 void fetch_when_idle(const char* start, int64_t bytes);
 
-// The calling thread's working memory, valid until it asks again.
-float* thread_scratch(int64_t floats);
+// The calling thread's working memory, valid until it asks again for the same use.
+enum class Scratch { rows, weights };
+float* thread_scratch(int64_t floats, Scratch use = Scratch::rows);
 
 }  // namespace shardmesh

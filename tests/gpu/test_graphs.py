@@ -10,6 +10,8 @@ import torch
 import triton
 
 from shardmesh_models.architecture import Architecture
+from shardmesh_models.pieces import layer_pieces
+from shardmesh_models.sharding import Shard
 from shardmesh_protos.v1.membership_pb2 import Step
 from shardmesh_protos.v1.tokens_pb2 import SampledToken, Sampling
 from shardmesh_scheduler.core.planner import Limits, Planner
@@ -88,6 +90,7 @@ class Cell:
                 sequence_id=one.id,
                 token_ids=one.tokens,
                 prompt_length=one.prompt_length,
+                max_length=one.max_length,
                 sampling=self.sampling[one.id],
             )
         if plan.chunks:
@@ -156,11 +159,13 @@ def test_the_ladder_covers_every_batch_with_little_padding(sequences):
 
 
 def test_random_weights_are_the_same_model_on_any_layout(tied_model):
-    reader = RandomWeights(architecture(tied_model), "float16", DEVICE, lambda _: None)
-    name = "model.layers.1.mlp.up_proj"
-    whole, part = (reader.outputs(name, rows).matrix for rows in (range(101), range(51, 101)))
-    assert torch.equal(whole[51:], part)
-    assert not torch.equal(whole, reader.outputs(name.replace("1", "2"), range(101)).matrix)
+    def up(layer, rank, ranks):
+        shard = Shard(architecture(tied_model), rank, ranks)
+        piece = layer_pieces(shard, shard.model.layers[layer])["up"].under(f"model.layers.{layer}.")
+        return RandomWeights(shard, "float16", DEVICE, lambda _: None).linear(piece).matrix
+
+    assert torch.equal(up(1, 0, 1), torch.cat([up(1, 0, 2), up(1, 1, 2)]))
+    assert not torch.equal(up(1, 0, 1), up(2, 0, 1))
 
 
 @pytest.mark.hardware
@@ -176,7 +181,7 @@ def test_steps_are_queued_while_the_gpu_is_busy(untied_model):
     prefill, decode = (launch(cell.step(cell.planner.plan())) for _ in range(2))
     assert not busy.query()
     assert replayed == [4]
-    assert len(prefill().tokens) == len(decode().tokens) == 4
+    assert len(prefill().token_ids) == len(decode().token_ids) == 4
 
 
 @pytest.mark.hardware

@@ -94,6 +94,28 @@ def test_lookup_returns_rows_exactly_and_zeros_for_other_ranks_ids(compiled, ref
     assert_array_equal(compiled.linear(table).lookup(ids), reference.linear(table).lookup(ids))
 
 
+@pytest.mark.parametrize("spread", [1, 14, 17, 60, 255])
+def test_bfloat16_weights_lose_no_bit_however_far_apart_they_are(compiled, spread):
+    """With AVX-512 they are stored in fewer bits wherever a column's exponents are close."""
+    highest = torch.randint(spread - 1, 255, (150, 1))
+    exponents = highest - (torch.rand(150, 203) ** 20 * spread).long()
+    bits = torch.randint(0, 2, (150, 203)) << 15 | exponents << 7 | torch.randint(128, (150, 203))
+    table = bits.to(torch.int16).view(torch.bfloat16)
+    table[5], table[40, ::50], table[70, 3], table[100, 9] = 0, 0, torch.inf, torch.nan
+    assert_array_equal(compiled.linear(Weights(table)).lookup(np.arange(150)), table.float())
+
+
+def test_bfloat16_products_have_the_bits_of_their_widened_weights(compiled):
+    short = [weights(150, 577, torch.bfloat16) for _ in "ab"]
+    short[0].matrix[::7, ::30] = 0
+    wide = [Weights(one.matrix.float(), one.bias) for one in short]
+    for make in (lambda a, _: compiled.linear(a), lambda a, b: compiled.gated_linear(a, b, "silu")):
+        ours, expected = make(*short), make(*wide)
+        for rows in ROW_COUNTS:
+            x = torch.randn(rows, 577).numpy()
+            assert_array_equal(ours(x), expected(x))
+
+
 def test_every_finite_float16_weight_is_widened_exactly(compiled):
     values = torch.arange(-(2**15), 2**15).to(torch.int16).view(torch.float16)
     table = values[values.isfinite()].reshape(62, -1)

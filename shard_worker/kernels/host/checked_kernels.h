@@ -74,13 +74,15 @@ class Kernels {
                      .activation = activation,
                      .group = groups ? inputs / groups : 0};
     size_panels(matrix, set_.lanes);
-    const int64_t weight_bytes = matrix.panel_count * matrix.panel_bytes;
-    auto memory = arena_.take(weight_bytes + matrix.panel_count * 2 * set_.lanes * sizeof(float));
-    matrix.panels = memory.get();
-    matrix.bias = reinterpret_cast<float*>(memory.get() + weight_bytes);
+    const int64_t bias_bytes = matrix.panel_count * 2 * set_.lanes * sizeof(float);
+    auto memory = arena_.take(bias_bytes + matrix.panel_count * matrix.panel_bytes);
+    char* const panels = memory.get() + bias_bytes;
+    matrix.bias = reinterpret_cast<float*>(memory.get());
+    matrix.panels = panels;
     set_.pack(pool_, matrix, sources.data());
+    arena_.give_back_from(panels + matrix.panel_count * matrix.panel_bytes);
     if (const auto before = last_packed_.lock())
-      before->next = {memory.get(), matrix.panel_count, matrix.panel_bytes};
+      before->next = {panels, matrix.panel_count, matrix.panel_bytes};
     const auto shared = std::make_shared<Matrix>(matrix);
     last_packed_ = shared;
     return {shared, &set_, std::move(memory)};

@@ -1,4 +1,4 @@
-// How many panels a matrix takes, and how large they are.
+// How many panels a matrix takes, and how large they are at most.
 #pragma once
 
 #include "../kernels.h"
@@ -15,6 +15,8 @@ inline void size_panels(Matrix& matrix, int64_t lanes) {
     column_bytes = matrix.inputs / 2 + matrix.inputs / matrix.group * 4;
   if (matrix.type == WeightType::eight_bit) column_bytes = 4 + padded(kEightBitGroup);
   matrix.panel_bytes = 2 * lanes * column_bytes;
+  if (is_compact(matrix, lanes))  // scales, and a byte for each round
+    matrix.panel_bytes += 2 * lanes * 4 + padded(64 * kInputsAtOnce) / kInputsAtOnce;
 }
 
 }  // namespace shardmesh

@@ -66,9 +66,9 @@ SHARDMESH_INLINE void add_eight_bit_products(const Matrix& matrix, int64_t panel
     for (int row = 0; row < Rows; ++row) dots[row][0] = dots[row][1] = x[row].start - Ints{};
     SHARDMESH_UNROLL
     for (int word = 0; word < kWordsPerGroup; ++word, at += 2 * sizeof(Ints)) {
-      const char* stream = prefetch.at + word % kStreams * prefetch.apart;
       for (int line = 0; line < 2 * 4 * kLanes; line += kCacheLine)
-        fetch<Rows == 1>(stream + word / kStreams * prefetch.step / 2 + line);
+        fetch<Rows == 1>(prefetch.at + word % kStreams * prefetch.apart + line);
+      if (word % kStreams == kStreams - 1) prefetch.at += prefetch.step;
       const Ints weights[] = {load<Ints>(at), load<Ints>(at + sizeof(Ints))};
       SHARDMESH_UNROLL
       for (int row = 0; row < Rows; ++row) {
@@ -77,7 +77,6 @@ SHARDMESH_INLINE void add_eight_bit_products(const Matrix& matrix, int64_t panel
           dots[row][half] = add_dots<Offset>(dots[row][half], weights[half], inputs);
       }
     }
-    prefetch.at += prefetch.step;
     SHARDMESH_UNROLL
     for (int row = 0; row < Rows; ++row)
       for (int half = 0; half < 2; ++half)

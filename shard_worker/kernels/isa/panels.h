@@ -1,6 +1,7 @@
 // How each weight type lies in a panel: packing, and reading back as float32.
 #pragma once
 
+#include "compact.h"
 #include "eight_bit.h"
 #include "four_bit.h"
 
@@ -9,18 +10,55 @@ namespace {
 
 constexpr int kPanelWidth = 2 * kLanes;
 
-// The two vectors are interleaved, so one load, a shift and a mask widen both.
+inline int64_t padded_inputs(const Matrix& matrix) {
+  return divide_up(matrix.inputs, kInputsAtOnce) * kInputsAtOnce;
+}
+
+// Panels that hold all inputs one after another, read as a CompactStrip is.
+template <typename Panel>
+class PlainStrip {
+ public:
+  PlainStrip(const Matrix& matrix, int64_t panel)
+      : first_{reinterpret_cast<const Weight*>(panel_start(matrix, panel - panel % kStripPanels)),
+               padded_inputs(matrix) * kPanelWidth} {}
+
+  Vec scale(int) const { return splat(1); }
+  PlainStrip unpacked() const { return *this; }
+
+  template <typename Body>
+  SHARDMESH_INLINE void for_each_round(const Body& body) const {
+    for (Round round = first_; round.start < first_.start + first_.stride;
+         round.start += kInputsAtOnce * kPanelWidth)
+      body(round);
+  }
+
+ private:
+  using Weight = typename Panel::Weight;
+  struct Round {
+    const Weight* start;
+    int64_t stride;
+    SHARDMESH_INLINE Vec read(int panel, int input, int half) const {
+      return Panel::read(start + panel * stride + input * kPanelWidth, half);
+    }
+  } first_;
+};
+
 struct Bfloat16Panel {
   using Weight = uint16_t;
+#if SHARDMESH_LANES == 16
+  using Strip = CompactStrip;
+#else
+  using Strip = PlainStrip<Bfloat16Panel>;
+#endif
   static int slot(int half, int lane) { return 2 * lane + half; }
   static SHARDMESH_INLINE Vec read(const Weight* at, int half) {
-    const Bits both = load<Bits>(at);
-    return (Vec)(half ? both & 0xffff0000 : both << 16);
+    return half_of(load<Bits>(at), half);
   }
 };
 
 struct Float16Panel {
   using Weight = uint16_t;
+  using Strip = PlainStrip<Float16Panel>;
   static int slot(int half, int lane) { return half * kLanes + lane; }
   static SHARDMESH_INLINE Vec read(const Weight* at, int half) {
     return widen(load<Halves>(at + half * kLanes));
@@ -29,6 +67,7 @@ struct Float16Panel {
 
 struct Float32Panel {
   using Weight = float;
+  using Strip = PlainStrip<Float32Panel>;
   static int slot(int half, int lane) { return half * kLanes + lane; }
   static SHARDMESH_INLINE Vec read(const Weight* at, int half) { return load(at + half * kLanes); }
 };
@@ -47,11 +86,6 @@ void with_panel_type(WeightType type, const Body& body) {
   }
 }
 
-template <typename Panel>
-typename Panel::Weight* panel_at(const Matrix& matrix, int64_t panel) {
-  return reinterpret_cast<typename Panel::Weight*>(panel_start(matrix, panel));
-}
-
 void pack_column(const Matrix& matrix, int64_t panel, int half, int lane, const Source& source,
                  int64_t output) {
   if (matrix.type == WeightType::four_bit)
@@ -68,23 +102,48 @@ void pack_column(const Matrix& matrix, int64_t panel, int half, int lane, const 
       }
       return pack_eight_bit_column(matrix, panel, half, lane, widened);
     }
-    Weight* to = panel_at<Panel>(matrix, panel) + Panel::slot(half, lane);
+    Weight* to = reinterpret_cast<Weight*>(panel_start(matrix, panel)) + Panel::slot(half, lane);
     for (int64_t k = 0; k < matrix.inputs; ++k) to[k * kPanelWidth] = from[k];
   });
 }
 
-// The matrix arrives zeroed, which pads its last panels.
-void pack(ThreadPool& pool, const Matrix& matrix, const Source* sources) {
+// Writes the weights of the matrix's `panel` to the panel `place` of `target`.
+void pack_panel(const Matrix& matrix, int64_t panel, const Source* sources, const Matrix& target,
+                int64_t place) {
+  for (int64_t column = panel * kPanelWidth; column < (panel + 1) * kPanelWidth; ++column) {
+    const int half = column / kLanes % 2, lane = column % kLanes;
+    const int64_t output = matrix.gated ? panel * kLanes + lane : column;
+    if (output >= matrix.outputs) continue;
+    const Source& source = sources[matrix.gated && half];
+    pack_column(target, place, half, lane, source, output);
+    if (source.bias) matrix.bias[column] = source.bias[output];
+  }
+}
+
+// The panels then close up, to the size of the largest.
+void pack_compact(ThreadPool& pool, Matrix& matrix, const Source* sources) {
+  const Matrix roomy = matrix;
+  int64_t largest = 0;
   parallel(pool, matrix.panel_count, [&](int64_t panel) {
-    for (int64_t column = panel * kPanelWidth; column < (panel + 1) * kPanelWidth; ++column) {
-      const int half = column / kLanes % 2, lane = column % kLanes;
-      const int64_t output = matrix.gated ? panel * kLanes + lane : column;
-      if (output >= matrix.outputs) continue;
-      const Source& source = sources[matrix.gated && half];
-      pack_column(matrix, panel, half, lane, source, output);
-      if (source.bias) matrix.bias[column] = source.bias[output];
-    }
+    Matrix plain = matrix;
+    const int64_t floats = padded_inputs(matrix) * kLanes;
+    plain.panels = __builtin_memset(thread_scratch(floats), 0, floats * sizeof(float));
+    pack_panel(matrix, panel, sources, plain, 0);
+    const int64_t bytes = CompactStrip(matrix, panel).fill(static_cast<Pairs*>(plain.panels));
+    for (int64_t seen = 0; seen < bytes;)
+      if (__atomic_compare_exchange_n(&largest, &seen, bytes, true, __ATOMIC_RELAXED, __ATOMIC_RELAXED))
+        break;
   });
+  matrix.panel_bytes = largest;
+  for (int64_t panel = 0; panel < matrix.panel_count; ++panel)
+    __builtin_memmove(panel_start(matrix, panel), panel_start(roomy, panel), largest);
+}
+
+// The matrix arrives zeroed, which pads its last panels.
+void pack(ThreadPool& pool, Matrix& matrix, const Source* sources) {
+  if (is_compact(matrix, kLanes)) return pack_compact(pool, matrix, sources);
+  parallel(pool, matrix.panel_count,
+           [&](int64_t panel) { pack_panel(matrix, panel, sources, matrix, panel); });
 }
 
 // Reading rows back out of the panels lets a tied embedding and head share one copy.
@@ -96,9 +155,15 @@ void lookup(const Matrix& matrix, const int64_t* ids, int64_t rows, float* out) 
         __builtin_memset(out, 0, matrix.inputs * sizeof(float));
         continue;
       }
-      const auto* panel = panel_at<Panel>(matrix, id / kPanelWidth);
-      for (int64_t k = 0; k < matrix.inputs; ++k)
-        out[k] = Panel::read(panel + k * kPanelWidth, id / kLanes % 2)[id % kLanes];
+      const typename Panel::Strip strip(matrix, id / kPanelWidth);
+      const int panel = id / kPanelWidth % kStripPanels, half = id / kLanes % 2, lane = id % kLanes;
+      const float scale = strip.scale(half)[lane];
+      int64_t k = 0;
+      strip.for_each_round([&](const auto& round) {
+        SHARDMESH_UNROLL
+        for (int i = 0; i < kInputsAtOnce; ++i, ++k)
+          if (k < matrix.inputs) out[k] = round.read(panel, i, half)[lane] * scale;
+      });
     }
   });
 }

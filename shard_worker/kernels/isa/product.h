@@ -6,8 +6,6 @@
 namespace shardmesh {
 namespace {
 
-// The panels of one task. With the widest vectors one keeps up with memory, and streams best.
-constexpr int kStripPanels = kLanes < 16 ? 2 : 1;
 // Rows that pass over the weights together; their inputs should stay in the L2 cache.
 constexpr int64_t kBandRows = 72;
 
@@ -24,16 +22,21 @@ struct Strip {
 template <typename Panel>
 void multiply_strip(const Strip& strip, const float* x) {
   const int64_t inputs = padded_inputs(strip.matrix);
-  Prefetch prefetch = {strip.upcoming, 0, kStripPanels * strip.matrix.panel_bytes / kStreams};
+  const int64_t bytes = kStripPanels * strip.matrix.panel_bytes;
+  typename Panel::Strip weights(strip.matrix, strip.panel);
+  // AMD unpacks in pipes that would be idle. Elsewhere each tile would pay with multiply-adds.
+  if (strip.tiling.tiles > 2 && !is_amd()) weights = weights.unpacked();
+  int64_t fetched = 0;
   for (int64_t tile = 0; tile < strip.tiling.tiles; ++tile) {
     const int64_t row = strip.tiling.first_row(tile);
     with_constant<kTileRows>(strip.tiling.height(tile), [&]<int Rows>(Constant<Rows>) {
       constexpr int kPanels = 4 * Rows <= kAccumulators ? kStripPanels : 1;
-      prefetch.step = divide_up(kPanels * kInputBytes<Panel>, strip.tiling.tiles);
+      const int64_t pace = divide_up(kPanels * strip.matrix.panel_bytes, inputs * strip.tiling.tiles);
       for (int p = 0; p < kStripPanels; p += kPanels) {
-        multiply_tile<Panel, Rows, kPanels>(strip.matrix, strip.panel + p, x + row * inputs,
-                                            prefetch, strip.out + row * strip.matrix.outputs);
-        prefetch.at += prefetch.step * inputs / kInputsAtOnce;
+        multiply_tile<Panel, Rows, kPanels>(strip.matrix, strip.panel + p, weights, x + row * inputs,
+                                            prefetch_of(strip.upcoming, bytes, fetched, pace),
+                                            strip.out + row * strip.matrix.outputs);
+        fetched += pace * inputs / kInputsAtOnce;
       }
     });
   }
@@ -53,10 +56,13 @@ void multiply_four_bit_strip(const Strip& strip, const float* x) {
 void multiply_eight_bit_strip(const Strip& strip, const float* x) {
   const Matrix& matrix = strip.matrix;
   const int64_t groups = divide_up(matrix.inputs, kEightBitGroup);
-  const int64_t step = divide_up(2 * sizeof(Ints) * kWordsPerGroup / kStreams, strip.tiling.tiles);
-  Prefetch prefetch = {strip.upcoming, step, kStripPanels * matrix.panel_bytes / kStreams};
+  const int64_t pace = divide_up(2 * sizeof(Ints), strip.tiling.tiles);
+  int64_t fetched = 0;
   for (int p = 0; p < kStripPanels; ++p)
-    for (int64_t tile = 0; tile < strip.tiling.tiles; ++tile, prefetch.at += step * groups) {
+    for (int64_t tile = 0; tile < strip.tiling.tiles; ++tile) {
+      const Prefetch prefetch =
+          prefetch_of(strip.upcoming, kStripPanels * matrix.panel_bytes, fetched, pace);
+      fetched += pace * groups * kWordsPerGroup / kStreams;
       const int64_t row = strip.tiling.first_row(tile);
       with_constant<kEightBitTileRows>(strip.tiling.height(tile), [&]<int Rows>(Constant<Rows>) {
         (has_offset_dots() ? multiply_eight_bit_tile<Rows, true>

@@ -116,6 +116,14 @@ inline bool has_offset_dots() {
 #endif
 }
 
+inline bool is_amd() {
+#if defined(__x86_64__)
+  return __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
+}
+
 // Adds to each lane the products of its four bytes. No byte is -128.
 template <bool Offset>
 SHARDMESH_INLINE Ints add_dots(Ints sums, Ints weights, Ints inputs) {
@@ -201,19 +209,28 @@ SHARDMESH_INLINE void fetch(const void* address) {
   __builtin_prefetch(address, 0, Nearest ? 3 : 2);
 }
 
+// The panels of one task. With the widest vectors one keeps up with memory, and streams best.
+constexpr int kStripPanels = kLanes < 16 ? 2 : 1;
+
 inline char* panel_start(const Matrix& matrix, int64_t panel) {
   return static_cast<char*>(matrix.panels) + panel * matrix.panel_bytes;
 }
 
 constexpr int kStreams = 4;
 
-// What a tile fetches as it computes. One stream would leave most of the memory's rate unused, so
-// it reads at kStreams places that are `apart`, and moves each on by `step`.
+// What a tile fetches as it computes: kStreams places that are `apart`, which move on by `step`.
 struct Prefetch {
   const char* at;
   int64_t step;
   int64_t apart;
 };
+
+// Goes through `bytes` from `start`. Each place has fetched `done`, and fetches `pace` at a time.
+// One stream leaves most of an Intel core's rate unused, but is the fastest on AMD.
+inline Prefetch prefetch_of(const char* start, int64_t bytes, int64_t done, int64_t pace) {
+  if (is_amd()) return {start + kStreams * done, kStreams * pace, pace};
+  return {start + done, pace, bytes / kStreams};
+}
 
 template <typename Body>
 void parallel(ThreadPool& pool, int64_t count, const Body& body) {

@@ -12,10 +12,6 @@ constexpr int kTileRows = kLanes > 4 ? kAccumulators / 2 : 6;
 constexpr int kEightBitTileRows = kAccumulators / 4;  // each has an integer sum and a float one
 static_assert(kStreams == kInputsAtOnce);  // each input of a round fetches for one
 
-inline int64_t padded_inputs(const Matrix& matrix) {
-  return divide_up(matrix.inputs, kInputsAtOnce) * kInputsAtOnce;
-}
-
 template <typename Panel>
 constexpr int64_t kInputBytes = kPanelWidth * sizeof(typename Panel::Weight);
 
@@ -92,20 +88,20 @@ __attribute__((noinline)) void multiply_eight_bit_tile(const Matrix& matrix, int
 }
 
 template <typename Panel, int Rows, int Panels>
-__attribute__((noinline)) void multiply_tile(const Matrix& matrix, int64_t panel, const float* x,
+__attribute__((noinline)) void multiply_tile(const Matrix& matrix, int64_t panel,
+                                             const typename Panel::Strip& strip, const float* x,
                                              Prefetch prefetch, float* out) {
-  const auto* weights = panel_at<Panel>(matrix, panel);
-  const int64_t stride = matrix.panel_bytes / sizeof(*weights);
   fetch_outputs(matrix, panel, Rows, out);
   Vec sums[Rows][2 * Panels] = {};
-  for (const auto* end = weights + stride; weights < end; x += Rows * kInputsAtOnce) {
+  const int first = panel % kStripPanels;
+  strip.for_each_round([&](const auto& round) __attribute__((always_inline)) {
     SHARDMESH_UNROLL
-    for (int k = 0; k < kInputsAtOnce; ++k, weights += kPanelWidth) {
+    for (int k = 0; k < kInputsAtOnce; ++k) {
       for (int line = 0; line < Panels * kInputBytes<Panel>; line += kCacheLine)
         fetch<Rows == 1>(prefetch.at + k * prefetch.apart + line);
       Vec columns[2 * Panels];
       SHARDMESH_UNROLL
-      for (int v = 0; v < 2 * Panels; ++v) columns[v] = Panel::read(weights + v / 2 * stride, v % 2);
+      for (int v = 0; v < 2 * Panels; ++v) columns[v] = round.read(first + v / 2, k, v % 2);
       SHARDMESH_UNROLL
       for (int row = 0; row < Rows; ++row) {
         const Vec value = splat(x[row * kInputsAtOnce + k]);
@@ -113,7 +109,13 @@ __attribute__((noinline)) void multiply_tile(const Matrix& matrix, int64_t panel
         for (int v = 0; v < 2 * Panels; ++v) add_product(sums[row][v], value, columns[v]);
       }
     }
+    x += Rows * kInputsAtOnce;
     prefetch.at += prefetch.step;
+  });
+  SHARDMESH_UNROLL
+  for (int row = 0; row < Rows; ++row) {
+    SHARDMESH_UNROLL
+    for (int v = 0; v < 2 * Panels; ++v) sums[row][v] *= strip.scale(v % 2);
   }
   write_tile(matrix, panel, sums, out);
 }
