@@ -30,7 +30,7 @@ _MESH_FLAGS = {INT8: ["--quantization=int8"], NGRAM: ["--speculative-method=ngra
 # Beside the rows that are workloads: who runs what for each further row.
 _FURTHER = {
     "int8": {"single": [INT8, LLAMA_Q8], "batch": [INT8]},
-    "ngram": {"single": [NGRAM]},
+    "ngram": {},
     "shards": {workload.name: [TWO_SHARDS] for workload in WORKLOADS},
     "footprint": {},
 }
@@ -55,7 +55,7 @@ class Plan:
             names = [one for one in contenders.LIKE_FOR_LIKE if is_row]
             names += [n for row in self.rows for n in _FURTHER.get(row, {}).get(workload.name, [])]
             if names:
-                present = {INT8, NGRAM, TWO_SHARDS, *self.peers}
+                present = {INT8, TWO_SHARDS, *self.peers}
                 found[workload.scaled(self.scale)] = [OURS, *(n for n in names if n in present)]
         return found
 
@@ -90,7 +90,8 @@ class Contest:
 
     def _load(self, stack: contextlib.ExitStack) -> None:
         plan = self._plan
-        for name in dict.fromkeys([OURS, *(n for names in self._entrants.values() for n in names)]):
+        ours = [OURS, NGRAM] if "ngram" in plan.rows else [OURS]
+        for name in dict.fromkeys([*ours, *(n for each in self._entrants.values() for n in each)]):
             self._say(f"Loading {name}.")
             if name in plan.peers:
                 peer = contenders.running_peer(name, self._folder, plan.peers_env)
@@ -127,7 +128,8 @@ class Contest:
                         self._time(name, workload, jobs[workload])
                 meter.sample()
             if "ngram" in self._plan.rows:
-                self._time_rewrite(prose.rewrite_job(run, self._plan.scale))
+                self._time_guessing("rewrite", [prose.rewrite_job(run, self._plan.scale)])
+                self._time_guessing("story", prose.story_jobs(self._plan.scale))
 
     def _time(self, name: str, workload: Workload, job: Job) -> None:
         if peer := self._peers.get(name):
@@ -136,15 +138,22 @@ class Contest:
             generation = contenders.through_mesh(self._meshes[name], job)
         self._note(workload.name, name, contenders.speed(name, workload, generation))
 
-    def _time_rewrite(self, job: Job) -> None:
+    def _time_guessing(self, workload: str, jobs: list[Job]) -> None:
         """It stops at end of text: past that a model repeats itself, which flatters guessing."""
-        answers = []
-        for name in (OURS, NGRAM):
-            answer = contenders.through_mesh(self._meshes[name], job, ignore_eos=False)
-            self._note("rewrite", name, len(answer.tokens[0]) / answer.seconds)
-            answers.append(answer.tokens)
-        if answers[0] != answers[1]:
-            raise OperatorError(f"Speculation changed the tokens, which it must not: {answers}.")
+        tokens, seconds = 0, {OURS: 0.0, NGRAM: 0.0}
+        for turn, job in enumerate(jobs):
+            answers = []
+            for name in (NGRAM, OURS) if turn % 2 else (OURS, NGRAM):
+                answer = contenders.through_mesh(self._meshes[name], job, ignore_eos=False)
+                seconds[name] += answer.seconds
+                answers.append(answer.tokens[0])
+            if answers[0] != answers[1]:
+                raise OperatorError(
+                    f"Speculation changed the tokens, which it must not: {answers}."
+                )
+            tokens += len(answers[0])
+        for name, spent in seconds.items():
+            self._note(workload, name, tokens / spent)
 
     def _note(self, workload: str, name: str, speed: float) -> None:
         self._results.add(workload, name, speed)

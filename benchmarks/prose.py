@@ -1,4 +1,4 @@
-"""What needs real text: that a peer computes our model, perplexity, and passages to rewrite.
+"""What needs real text: that a peer computes our model, perplexity, and speculation.
 
 opticks.txt is the start of Query 31 of Isaac Newton's Opticks (fourth edition, 1730), which is in
 the public domain. Project Gutenberg's Distributed Proofreaders transcribed it. This copy is from
@@ -18,6 +18,7 @@ from shardmesh_common.errors import OperatorError
 _WINDOW = 1024
 _PASSAGE = 128
 _REWRITE = "Rewrite this passage with modern spelling. Change nothing else.\n\n"
+_TOPICS = ["a ferry", "two bees", "a lost key", "the moon", "a baker", "winter", "a map", "a fox"]
 
 
 class Prose:
@@ -58,6 +59,12 @@ class Prose:
         passage = self._client.detokenize(self._ids[start : start + length], timeout=PATIENCE)
         chat = [{"role": "user", "content": _REWRITE + passage.strip()}]
         return Job([self._client.tokenize(chat, timeout=PATIENCE)], length)
+
+    def story_jobs(self, scale: float) -> list[Job]:
+        """New text, where guesses fail. Many short turns, since noise is larger than the loss."""
+        chats = ([{"role": "user", "content": f"Write a story about {one}."}] for one in _TOPICS)
+        length = max(8, round(scale * _PASSAGE))
+        return [Job([self._client.tokenize(chat, timeout=PATIENCE)], length) for chat in chats]
 
 
 def _scores(client: Client, ids: list[int]) -> list[TokenLogprobs]:

@@ -63,7 +63,7 @@ class Results:
             rise = self.perplexities[INT8] / self.perplexities[OURS]
             yield Target(f"Perplexity, {INT8} against {OURS}", rise, 1.01, is_floor=False)
         yield from self._ratio("rewrite", NGRAM, OURS, 1.5)
-        yield from self._ratio("single", NGRAM, OURS, 0.97)
+        yield from self._ratio("story", NGRAM, OURS, 0.97)
         yield from self._ratio("single", TWO_SHARDS, OURS, 0.8)
         yield from self._ratio("batch", TWO_SHARDS, OURS, 0.8)
         for name, one in self.footprints.items():

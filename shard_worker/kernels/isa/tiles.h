@@ -59,8 +59,9 @@ SHARDMESH_INLINE void write_tile(const Matrix& matrix, int64_t panel,
   for (int p = 0; p < Vectors / 2; ++p) write_panel<Rows>(matrix, panel + p, results[p], out);
 }
 
-// A store that misses the caches would hold up all that follows it.
+// A bias or a store that misses the caches would hold up all that follows it.
 SHARDMESH_INLINE void fetch_outputs(const Matrix& matrix, int64_t panel, int rows, float* out) {
+  for (int half = 0; half < 2; ++half) fetch<true>(matrix.bias + panel * kPanelWidth + half * kLanes);
   out += panel * (matrix.gated ? kLanes : kPanelWidth);
   for (int row = 0; row < rows; ++row, out += matrix.outputs) {
     fetch(out);
