@@ -29,19 +29,21 @@ _SCHEDULER = "10.77.0.1:50052"
 
 
 class Pair:
-    """The first host's core also runs the scheduler, the router and the clients."""
+    """The first host also runs the scheduler. The last in use runs the router and the clients."""
 
-    def __init__(self, first: Host, second: Host) -> None:
+    def __init__(self, first: Host, second: Host, used: int) -> None:
         cable((first, "eth0", "10.77.0.1/24"), (second, "eth0", "10.77.0.2/24"))
-        self.first = first
+        self.last = (first, second)[used - 1]
         self.commands = [
             host.command("taskset", "--cpu-list", core, SHARDMESH)
-            for host, core in zip((first, second), sorted(os.sched_getaffinity(0)), strict=False)
+            for host, core in zip(
+                (first, second)[:used], sorted(os.sched_getaffinity(0)), strict=False
+            )
         ]
         self.scheduler: Service
 
     def tokens_per_second(self) -> float:
-        command = [*self.commands[0], "bench", "--workload=batch", "--backend=grpc", "--json"]
+        command = [*self.commands[-1], "bench", "--workload=batch", "--backend=grpc", "--json"]
         result = json.loads(subprocess.check_output(command, timeout=600))
         assert not result["failed"], result["failures"]
         return result["output_throughput"]
@@ -50,17 +52,17 @@ class Pair:
 @contextlib.contextmanager
 def serving(model: str, flags: list[str]) -> Iterator[Pair]:
     with hosts("node-a", "node-b") as both, contextlib.ExitStack() as services:
-        pair, joining = Pair(*both), f"--scheduler={_SCHEDULER}"
+        pair, joining = Pair(*both, used=2 if flags else 1), f"--scheduler={_SCHEDULER}"
 
         def start(host: int, *arguments: str) -> Service:
             env = WITH_TOKEN | {"HF_HUB_OFFLINE": "1"}
             return services.enter_context(Service(*arguments, env=env, command=pair.commands[host]))
 
         pair.scheduler = start(0, "scheduler", model, *flags, f"--listen={_SCHEDULER}")
-        start(0, "router", joining, "--no-log-requests")
-        for host in range(2 if flags else 1):
+        start(-1, "router", joining, "--no-log-requests")
+        for host in range(len(pair.commands)):
             start(host, "worker", joining)
-        eventually(lambda: pair.first.get("127.0.0.1", 8000, "/health")[0] == 200, "the mesh")
+        eventually(lambda: pair.last.get("127.0.0.1", 8000, "/health")[0] == 200, "the mesh")
         yield pair
 
 

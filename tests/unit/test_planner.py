@@ -211,3 +211,15 @@ def test_clients_get_equal_seats_whatever_their_priorities_and_numbers():
     flood = [Sequence(id, [1], 5, priority=-9) for id in range(10)]
     modest = [Sequence(id, [1], 5, client=1) for id in (10, 11)]
     assert order_of_starts(flood + modest, seats=4)[:4] == [0, 10, 1, 11]
+
+
+def test_a_pipeline_decodes_in_as_many_even_steps_as_it_has_stages():
+    for stages in (2, 4):
+        simulation = Simulation(Limits(500, 16, step_tokens=100, stages=stages))
+        for id in range(16):
+            simulation.planner.add(Sequence(id, [id] * (20 + id), 200))
+        for _ in range(100):
+            simulation.apply()
+            while simulation.plan():
+                pass
+        assert [len(plan.chunks) for plan, *_ in simulation.in_flight] == [16 // stages] * stages

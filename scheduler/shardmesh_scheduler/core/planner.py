@@ -17,8 +17,9 @@ from shardmesh_scheduler.core.queue import Queue
 from shardmesh_scheduler.core.sequence import Finish, Sequence
 
 _STEP_PICTURE_BYTES = 64 * 2**20  # they travel in the step's message
-# A smaller piece of a prompt would not pay for its pass over the weights.
-_LEAST_PIPELINED_TOKENS = 64
+# Later stages idle while a first piece of the prompts gets to them, so it should be small. But a
+# piece below this share of the budget would not pay for its pass over the weights.
+_PIECES_PER_STAGE, _LEAST_PIECE = 4, 1 / 4
 
 
 @dataclass(frozen=True)
@@ -151,7 +152,7 @@ class Planner:
     def _share(self) -> tuple[Iterable[Sequence], int]:
         """The sequences that the next step may take further, and its budget of tokens.
 
-        In a pipeline the first stage cannot go on before the last has sampled. So the work is cut
+        In a pipeline the first stage cannot go on before the last has sampled. So decoding is cut
         into as many like steps as there are stages, to keep each of them busy.
         """
         running, stages = self.running.values(), self._limits.stages
@@ -161,13 +162,15 @@ class Planner:
         decoding = [one for one in ready if one.unplanned == 1][: math.ceil(len(running) / stages)]
         prefilling = [one for one in ready if one.unplanned > 1]
         pending = sum(one.unplanned for one in prefilling)
-        enough = stages * self._limits.step_tokens
+        pieces, budget = stages * _PIECES_PER_STAGE, self._limits.step_tokens
         if len(running) < self._limits.sequences:
             for sequence in self.waiting:
-                if (pending := pending + len(sequence.tokens)) >= enough:
+                if (pending := pending + len(sequence.tokens)) >= pieces * budget:
                     break
-        tokens = len(decoding) + max(_LEAST_PIPELINED_TOKENS, math.ceil(pending / stages))
-        return decoding + prefilling, min(tokens, self._limits.step_tokens)
+        if not pending and self._steps_in_flight >= stages:
+            return [], 0  # a further step of decoding would only read the weights once more
+        tokens = len(decoding) + math.ceil(max(_LEAST_PIECE * budget, pending / pieces))
+        return decoding + prefilling, min(tokens, budget)
 
     def _grow(self, sequence: Sequence, reach: int) -> list[int]:
         """Blocks beyond its next token are a luxury: a rank stops where they end."""
