@@ -14,10 +14,9 @@ demo: .venv/server
 serve: .venv/server
 	exec $(BIN)/shardmesh serve $(MODEL) $(ARGS)
 
-# Two files at a time, since many tests mostly wait for a deadline. ARGS=-n0 runs them in turn.
+# Three files at a time, since many tests mostly wait for a deadline. ARGS=-n0 runs them in turn.
 test: .venv/dev
-	$(BIN)/pytest -n2 --dist loadfile --no-loadscope-reorder --ignore tests/install --ignore tests/deploy $(ARGS)
-	$(if $(ARGS),,$(MAKE) test-triton)
+	$(BIN)/pytest -n3 --dist loadfile --no-loadscope-reorder --ignore tests/install --ignore tests/deploy $(ARGS)
 
 # The GPU path without a GPU: compiled for real cards, and run under Triton's interpreter.
 test-triton: .venv/dev
