@@ -82,7 +82,7 @@ def compare(off: Mesh, on: Mesh, workload: Workload, pairs: int) -> tuple[str, f
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.tracing", description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--pairs", type=int, default=6, help="of batch; single gets twice as many")
+    parser.add_argument("--pairs", type=int, default=30, help="of batch; single gets twice as many")
     parser.add_argument("-tp", type=int, default=1)
     options = parser.parse_args()
     if options.pairs < 2:
