@@ -159,13 +159,15 @@ def test_the_ladder_covers_every_batch_with_little_padding(sequences):
 
 
 def test_random_weights_are_the_same_model_on_any_layout(tied_model):
-    def up(layer, rank, ranks):
+    def read(role, rank, ranks):
         shard = Shard(architecture(tied_model), rank, ranks)
-        piece = layer_pieces(shard, shard.model.layers[layer])["up"].under(f"model.layers.{layer}.")
+        piece = layer_pieces(shard, shard.model.layers[0])[role].under(
+            shard.model.family.layer.format(0)
+        )
         return RandomWeights(shard, "float16", DEVICE, lambda _: None).linear(piece).matrix
 
-    assert torch.equal(up(1, 0, 1), torch.cat([up(1, 0, 2), up(1, 1, 2)]))
-    assert not torch.equal(up(1, 0, 1), up(2, 0, 1))
+    assert torch.equal(read("up", 0, 1), torch.cat([read("up", 0, 2), read("up", 1, 2)]))
+    assert not torch.equal(read("up", 0, 1), read("gate", 0, 1))
 
 
 @pytest.mark.hardware
