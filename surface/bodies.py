@@ -19,9 +19,16 @@ _GENERATIONS = [
     ("/v1/chat/completions", _CHAT | {"max_tokens": 2}),
     ("/v1/chat/completions", _CHAT | {"stop": "1"}),
 ]
+_THINKING = {"thinking": {"type": "adaptive"}, "max_tokens": 9}
+_ADAPTED = [
+    ("/v1/responses", {"input": "1 1", "tools": [{"type": "function", "name": "f"}]}),
+    ("/v1/messages", _CHAT | _THINKING | {"tools": [{"name": "f", "input_schema": {}}]}),
+]
 _CALLS = [
     *_GENERATIONS,
     *((path, body | _STREAM) for path, body in _GENERATIONS),
+    *((path, body | more) for path, body in _ADAPTED for more in ({}, {"stream": True})),
+    ("/v1/messages/count_tokens", _CHAT),
     ("/tokenize", {"prompt": "1", "return_token_strs": True}),
     ("/detokenize", {"tokens": [1]}),
     *((path, None) for path in ("/v1/models", "/v1/models/model", "/health", "/version")),

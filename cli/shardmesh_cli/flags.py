@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 
 from cyclopts import Parameter
 
-from shardmesh_common.errors import OperatorError, require_range
+from shardmesh_common.errors import OperatorError, Problems, require_range
 from shardmesh_common.network.addresses import (
     GRPC_PORT,
     HTTP_PORT,
@@ -40,6 +40,12 @@ ApiKey = Annotated[str | None, Parameter(help="The router's key. Default: SHARDM
 Authorities = Annotated[
     Path | None, Parameter(help="A PEM file of the certificates to trust for the router's TLS.")
 ]
+ClientCertificate = Annotated[
+    Path | None, Parameter(help="A PEM certificate to present to a router that requires one.")
+]
+ClientKey = Annotated[
+    Path | None, Parameter(help="That certificate's private key, unless it is in the same file.")
+]
 Engine = Annotated[EngineSettings, Parameter(name="*", group="Engine")]
 
 
@@ -53,7 +59,7 @@ class RouterFlags:
     grpc_port: int = GRPC_PORT
     """The port of the gRPC API, which the SDK uses."""
     api_key: str | None = None
-    """The API keys that clients may use, separated by commas. Prefer SHARDMESH_API_KEY."""
+    """The API keys that clients may use. Prefer SHARDMESH_API_KEY, with commas between keys."""
     allowed_origins: str = ""
     """Origins that may call the API (CORS), such as https://a.example,https://b.example or *."""
     allowed_media_domains: str = ""
@@ -74,19 +80,24 @@ class RouterFlags:
     """The path under which a proxy serves the router, such as /llm."""
     log_requests: bool = True
     """Log a line for each request that ends, with its ids and times but none of its text."""
+    trust_request_chat_template: bool = False
+    """Let a request bring its own chat template, which is a program that the router runs."""
 
     def check(self) -> None:
+        problems = Problems()
         for key in self.api_keys():
-            check_api_key(key)
+            problems.attempt(check_api_key, key)
         if odd := [host for host in self.image_hosts() if re.search(r"[/*@]", host)]:
-            raise OperatorError(f"--allowed-media-domains takes HOST or HOST:PORT, not {odd[0]!r}.")
+            problems.append(f"--allowed-media-domains takes HOST or HOST:PORT, not {odd[0]!r}.")
         if (self.ssl_keyfile or self.ssl_client_ca) and not self.ssl_certfile:
-            raise OperatorError("--ssl-keyfile and --ssl-client-ca need --ssl-certfile.")
-        require_range("--recovery-timeout", self.recovery_timeout, 0, 86_400)
-        require_range("--drain-timeout", self.drain_timeout, 0, 86_400)
-        require_range("--timeout-keep-alive", self.timeout_keep_alive, 0, 86_400)
+            problems.append("--ssl-keyfile and --ssl-client-ca need --ssl-certfile.")
+        problems.attempt(require_range, "--recovery-timeout", self.recovery_timeout, 0, 86_400)
+        problems.attempt(require_range, "--drain-timeout", self.drain_timeout, 0, 86_400)
+        problems.attempt(require_range, "--timeout-keep-alive", self.timeout_keep_alive, 0, 86_400)
         if not re.fullmatch(r"(/[\w.~-]+)*/?", self.root_path, re.ASCII):
-            raise OperatorError(f"--root-path must be a path like /llm, not {self.root_path!r}.")
+            problems.append(f"--root-path must be a path like /llm, not {self.root_path!r}.")
+        problems.attempt(self.addresses)
+        problems.raise_all()
 
     def api_keys(self) -> list[str]:
         return [] if self.api_key is None else [key.strip() for key in self.api_key.split(",")]
@@ -114,6 +125,19 @@ class DeviceFlags:
 
     def check(self) -> None:
         require_count("--threads-per-rank", self.threads_per_rank)
+
+
+def check_all(*groups: EngineSettings | RouterFlags | DeviceFlags) -> None:
+    problems = Problems()
+    for group in groups:
+        problems.attempt(group.check)
+    problems.raise_all()
+
+
+def client_identity(certificate: Path | None, key: Path | None) -> tuple[Path, Path] | None:
+    if key and not certificate:
+        raise OperatorError("--ssl-client-keyfile needs --ssl-client-certfile.")
+    return (certificate, key or certificate) if certificate else None
 
 
 def _items(text: str) -> list[str]:

@@ -14,8 +14,7 @@ from typing import Any
 
 from shardmesh_cli.commands.scheduler_status import status_of
 from shardmesh_cli.flags import RouterFlags
-from shardmesh_cli.main import create_app
-from shardmesh_cli.vllm_flags import translate_arguments
+from shardmesh_cli.main import app_for
 from shardmesh_common.errors import OperatorError
 from shardmesh_common.network.addresses import Address
 from shardmesh_common.network.credentials import read_token
@@ -27,7 +26,8 @@ _TIMEOUT_SECONDS = 3
 
 def check(arguments: list[str]) -> None:
     """Raise with what is wrong. A command that is no service has nothing to check."""
-    command, bound, _ = create_app().parse_args(translate_arguments(arguments))
+    app, words = app_for(arguments)
+    command, bound, _ = app.parse_args(words)
     bound.apply_defaults()
     given = bound.arguments
     match command.__name__:

@@ -10,6 +10,8 @@ from collections.abc import Callable
 from cyclopts import App, Parameter
 
 from shardmesh import ShardmeshError
+from shardmesh_cli.arguments.command_line import translate
+from shardmesh_cli.arguments.review import review
 from shardmesh_cli.batch.command import batch
 from shardmesh_cli.bench.command import bench
 from shardmesh_cli.commands.chat import chat
@@ -18,11 +20,9 @@ from shardmesh_cli.commands.ray_cell import ray
 from shardmesh_cli.commands.serve import serve
 from shardmesh_cli.commands.services import router, scheduler, worker
 from shardmesh_cli.commands.status import status
-from shardmesh_cli.config import fill_from_environment_and_file
 from shardmesh_cli.doctor.command import doctor
-from shardmesh_cli.vllm_flags import translate_arguments
 from shardmesh_common import lifeline
-from shardmesh_common.errors import OperatorError
+from shardmesh_common.errors import OperatorError, Problems
 from shardmesh_common.telemetry.logs import configure_logging, log_queue, printable
 from shardmesh_models.errors import ModelError
 
@@ -41,7 +41,7 @@ _COMMANDS: list[Callable[..., None]] = [
 ]
 
 
-def create_app() -> App:
+def create_app(problems: Problems | None = None) -> App:
     app = App(
         name="shardmesh",
         help="Serve large language models split across devices and hosts.",
@@ -52,10 +52,16 @@ def create_app() -> App:
         default_parameter=Parameter(negative_iterable=()),
         result_action="return_none",
     )
-    app.config = functools.partial(fill_from_environment_and_file, app)
+    app.config = functools.partial(review, app, problems)
     for order, command in enumerate(_COMMANDS):
         app.command(command, sort_key=order)
     return app
+
+
+def app_for(arguments: list[str]) -> tuple[App, list[str]]:
+    """The parser, and the arguments as it takes them. Parsing those reports their problems."""
+    app = create_app(problems := Problems())
+    return app, translate(app, arguments, problems)
 
 
 def main() -> None:
@@ -66,7 +72,8 @@ def main() -> None:
     lifeline.follow_parent()
     configure_logging(arguments[0] if arguments and arguments[0].isalpha() else "shardmesh")
     try:
-        create_app()(translate_arguments(arguments))
+        app, words = app_for(arguments)
+        app(words)
     except (OperatorError, ModelError, ShardmeshError) as error:
-        log_queue().put("Error: " + "\n".join(map(printable, str(error).split("\n"))))
+        log_queue().put("Error: " + "\n       ".join(map(printable, str(error).split("\n"))))
         sys.exit(1)

@@ -1,6 +1,6 @@
 """Errors that cross packages."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from shardmesh_common.wording import listed
 from shardmesh_protos.v1.inference_pb2 import Diagnosis
@@ -13,6 +13,20 @@ RETRY_METADATA_KEY = "grpc-retry-pushback-ms"  # which gRPC's own retries obey
 
 class OperatorError(Exception):
     """A mistake that the operator can fix. It is shown as a message, without a traceback."""
+
+
+class Problems(list[str]):
+    """An operator's mistakes, which are reported together."""
+
+    def attempt(self, check: Callable[..., object], *arguments: object) -> None:
+        try:
+            check(*arguments)
+        except OperatorError as error:
+            self.append(str(error))
+
+    def raise_all(self) -> None:
+        if self:
+            raise OperatorError("\n".join(dict.fromkeys(self)))
 
 
 class DiagnosedError(OperatorError):

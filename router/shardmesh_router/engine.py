@@ -15,7 +15,14 @@ from shardmesh_router.processing.images.sources import ImageSources
 from shardmesh_router.processing.job import Job
 from shardmesh_router.processing.model import Model
 from shardmesh_router.processing.text_work import in_thread
-from shardmesh_router.request import MAX_IMAGE_REQUEST_BYTES, MAX_REQUEST_BYTES, Caller, Request
+from shardmesh_router.request import (
+    MAX_IMAGE_REQUEST_BYTES,
+    MAX_REQUEST_BYTES,
+    Caller,
+    Params,
+    Prompt,
+    Request,
+)
 from shardmesh_router.routing.admission import Admission
 from shardmesh_router.routing.catalog import Target
 from shardmesh_router.routing.cells import Cells
@@ -26,11 +33,19 @@ _MAX_STARTS = 4  # of one request, each on another version of its model
 
 
 class Engine:
-    def __init__(self, cells: Cells, recovery_seconds: float, image_hosts: Collection[str]) -> None:
+    def __init__(
+        self,
+        cells: Cells,
+        recovery_seconds: float,
+        image_hosts: Collection[str],
+        *,
+        trusts_templates: bool = False,
+    ) -> None:
         self.cells = cells
         self.catalog = cells.catalog
         self.admission = Admission()
         self._recovery_seconds = recovery_seconds
+        self._trusts_templates = trusts_templates
         self._images = ImageSources(image_hosts)
 
     @property
@@ -48,9 +63,11 @@ class Engine:
         self, model: Model, prompt: str | Chat, special: bool | None, caller: Caller
     ) -> list[int]:
         context = self.catalog.max_model_len(model)
+        self._check_template(prompt)
         with self.admission.admitting(1, caller):
+            params = Params.model_construct(add_special_tokens=special)
             images = await self._images.load(model.images_of(prompt))
-            encode = functools.partial(model.encode, prompt, context, special, images)
+            encode = functools.partial(model.encode, prompt, context, params, images)
             return list((await in_thread(caller, encode)).token_ids)
 
     async def detokenize(self, model: Model, ids: Sequence[int], field: str, caller: Caller) -> str:
@@ -74,6 +91,7 @@ class Engine:
         is_chat = isinstance(request.prompts[0], Chat)
         with Record(is_chat, id, caller.headers, caller.arrived) as record:
             record.name_model(name := self.catalog.model(request.model).card.name)
+            self._check_template(request.prompts[0])
             with self.admission.admitting(request.answer_count, caller):
                 for start in itertools.count(1):
                     job = await self._prepare(name, request, caller, record)
@@ -91,6 +109,11 @@ class Engine:
                                 record.sent(piece)
                                 yield piece
                         return
+
+    def _check_template(self, prompt: Prompt) -> None:
+        """A template is a program, and nothing bounds its time."""
+        if isinstance(prompt, Chat) and prompt.chat_template and not self._trusts_templates:
+            raise Invalid("It needs a router with --trust-request-chat-template.", "chat_template")
 
     async def _prepare(self, name: str, request: Request, caller: Caller, record: Record) -> Job:
         async def prepared(target: Target) -> Job:
@@ -131,6 +154,8 @@ async def _next_pieces(answers: list[Answer], stream: RequestStream, job: Job) -
         if piece.finish_reason:
             stream.end(index)
     ordered = [pieces[index] for index in sorted(pieces)]
+    for piece in ordered:
+        answers[piece.index].add_counts(piece)
     if not stream.open_answers:
         ordered[-1].usage = _usage(answers)
     return ordered

@@ -16,7 +16,10 @@ class RequestError(Exception):
     def __init__(self, message: str, field: str | None = None, detail: str = "") -> None:
         """`detail` may quote the client, so only the client sees it."""
         super().__init__(" ".join(filter(None, [field and f"{field}:", message, detail])))
-        self.field, self.reason = field, message
+        self.field, self.reason, self._detail = field, message, detail
+
+    def rename_field(self, field: str) -> None:
+        RequestError.__init__(self, self.reason, field, self._detail)
 
 
 class Invalid(RequestError):
@@ -26,6 +29,25 @@ class Invalid(RequestError):
 
 class TooLong(Invalid):
     """For one context. Another version of the model may have a longer one."""
+
+
+class ContextOverflow(TooLong):
+    """In OpenAI's words, on which agents compact their history."""
+
+    code = "context_length_exceeded"
+
+    def __init__(self, context: int, prompt: int, answer: int, field: str, note: str = "") -> None:
+        self.context, self.prompt_tokens = context, prompt
+        super().__init__(
+            f"This model's maximum context length is {context} tokens. However, you requested "
+            f"{prompt + answer} tokens ({prompt} in the messages, {answer} in the completion). "
+            f"Please reduce the length of the messages or completion.{note}",
+            field,
+        )
+
+
+class UnknownRoute(Invalid):
+    pass
 
 
 class Unauthenticated(RequestError):

@@ -23,9 +23,9 @@ class ToolCall(NamedTuple):
 
 
 class Usage(NamedTuple):
-    prompt_tokens: int
-    completion_tokens: int
-    cached_tokens: int
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    cached_tokens: int = 0
 
 
 @dataclass(slots=True)
@@ -43,6 +43,9 @@ class Piece:
     prompt_logprobs: Logprobs | None = None  # from its first token on
     finish_reason: FinishReason | None = None
     stop_reason: str | int | None = None
+    progress: Usage = field(default_factory=Usage)  # of this answer so far
+    reasoning_tokens: int = 0  # of those, up to the last that added reasoning
+    token_seconds: tuple[float, float] = (0, 0)  # until the request's first and last, with `usage`
     usage: Usage | None = None  # of all the request's answers, in the last piece of all
 
 

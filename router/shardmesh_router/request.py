@@ -4,18 +4,17 @@ import time
 from array import array
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Annotated, Self, Union
+from typing import Annotated, Any, Self, Union
 
 from pydantic import Field, field_validator, model_validator
 
 from shardmesh_router.errors import Invalid
 from shardmesh_router.processing.chat.messages import Chat
-from shardmesh_router.validation import JsonObject, Strict
+from shardmesh_router.validation import JsonObject, Strict, Whole
 
 ARRIVAL_SECONDS = 60  # for a request's body or message
 MAX_REQUEST_BYTES = 8 * 2**20
 MAX_IMAGE_REQUEST_BYTES = 32 * 2**20  # where the model takes images
-MAX_LOGPROBS = 20
 MAX_ANSWERS = 1024
 MAX_BIASES = 2**14
 MAX_CHOICES = 2**17  # a grammar has no room for more
@@ -24,7 +23,7 @@ REQUEST_ID_HEADER = "x-request-id"
 _MAX_ID_CHARS = 200
 
 StopString = Annotated[str, Field(min_length=1, max_length=256)]
-Alternatives = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
+Alternatives = Annotated[int, Field(ge=0)]  # the model has the limit
 
 
 class StructuredOutputs(Strict):
@@ -44,8 +43,9 @@ class StructuredOutputs(Strict):
         return self
 
 
-class Params(Strict):
-    max_tokens: int | None = Field(None, ge=0)
+class SamplingOptions(Strict):
+    """What every API takes, beside or in place of its own names for them."""
+
     temperature: float = Field(1.0, ge=0, le=2)
     top_k: int = Field(0, ge=-1)
     top_p: float = Field(1.0, gt=0, le=1)
@@ -56,22 +56,21 @@ class Params(Strict):
     seed: int | None = Field(None, ge=-(2**63), lt=2**63)
     stop: list[StopString] = Field([], max_length=64, fail_fast=True)
     ignore_eos: bool = False
-    logprobs: Alternatives | None = None
     skip_special_tokens: bool = True
-    n: int = Field(1, ge=1, le=128)
     min_tokens: int = Field(0, ge=0)
-    stop_token_ids: list[int] = Field([], max_length=1024, fail_fast=True)
+    stop_token_ids: list[Whole] = Field([], max_length=1024, fail_fast=True)
     include_stop_str_in_output: bool = False
     logit_bias: dict[
         Annotated[int, Field(strict=False)], Annotated[float, Field(ge=-100, le=100)]
     ] = Field({})
-    prompt_logprobs: Alternatives | None = None
-    echo: bool = False
     structured_outputs: StructuredOutputs | None = None
     priority: int = Field(0, ge=-(2**31), lt=2**31)
     cache_salt: str = Field("", max_length=1024)
     add_special_tokens: bool | None = None
-    return_token_ids: bool = False
+    bad_words: list[StopString] = Field([], max_length=1024, fail_fast=True)
+    allowed_token_ids: list[Whole] = Field([], max_length=MAX_CHOICES, fail_fast=True)
+    truncate_prompt_tokens: int | None = Field(None, ge=-1)
+    stop_at_context_end: bool = False
 
     @field_validator("stop", mode="before", json_schema_input_type=StopString | list[StopString])
     @classmethod
@@ -84,6 +83,21 @@ class Params(Strict):
         if isinstance(biases, dict) and len(biases) > MAX_BIASES:
             raise ValueError(f"It may have at most {MAX_BIASES} tokens")
         return biases
+
+    def params(self, **more: Any) -> "Params":
+        """Unset fields stay unset, so that the model's defaults apply."""
+        names = self.model_fields_set & SamplingOptions.__pydantic_fields__.keys()
+        return Params.model_construct(**{name: getattr(self, name) for name in names} | more)
+
+
+class Params(SamplingOptions):
+    max_tokens: int | None = Field(None, ge=0)
+    n: int = Field(1, ge=1, le=128)
+    logprobs: Alternatives | None = None
+    prompt_logprobs: Alternatives | None = None
+    echo: bool = False
+    detokenize: bool = True
+    return_token_ids: bool = False
 
 
 # Token ids are an array, which takes a tenth of a list's memory and no time to collect or free.
@@ -99,6 +113,7 @@ class Request:
     prompt_field: str
     max_tokens_field: str = "max_tokens"
     grammar_field: str = "structured_outputs"
+    logprobs_field: str = "logprobs"
 
     def __post_init__(self) -> None:
         if self.answer_count > MAX_ANSWERS:

@@ -23,14 +23,24 @@ Json = dict[str, Any]
 
 def one_of(kinds: str) -> WrapValidator:
     """For a union, whose own errors would name each of its members."""
+    return only(f"Give {kinds}")
+
+
+def only(why: str) -> WrapValidator:
+    """Replaces the errors of a type."""
 
     def check(value: object, handler: ValidatorFunctionWrapHandler) -> object:
         try:
             return handler(value)
         except ValidationError:
-            raise ValueError(f"Give {kinds}") from None
+            raise ValueError(why) from None
 
     return WrapValidator(check)
+
+
+def whole_as_int(value: object) -> object:
+    """Some languages write every number as `3.0`. A field for floats takes an int too."""
+    return int(value) if type(value) is float and value.is_integer() else value
 
 
 def _parsed(value: object) -> object:
@@ -44,13 +54,15 @@ def _parsed(value: object) -> object:
 
 JsonObject = Annotated[Json, BeforeValidator(_parsed, json_schema_input_type=Json | str)]
 
+Whole = Annotated[int, BeforeValidator(whole_as_int)]  # for a list's items
+
 
 class Strict(BaseModel):
     model_config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False)
     # Fields that cannot change the output.
     ignored: ClassVar[set[str]] = {
         *("user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key"),
-        *("prompt_cache_retention", "include_obfuscation", "cache_control"),
+        *("prompt_cache_retention", "prompt_cache_options", "include_obfuscation", "cache_control"),
     }
     # Unsupported fields are refused, except with a value that asks for nothing.
     neutral: ClassVar[dict[str, list[object]]] = {
@@ -75,12 +87,28 @@ class Strict(BaseModel):
             raise ValueError(f"An object has over {_MAX_FIELDS} fields")
         known = cls.__pydantic_fields__
         return {
-            key: value
+            key: whole_as_int(value)
             for key, value in data.items()
             if value is not None
             and key not in cls.ignored
             and (key in known or value not in cls.neutral.get(key, ()))
         }
+
+
+class Replayed(Strict):
+    """A part of an earlier reply. Clients and proxies add keys of their own to those."""
+
+    model_config = ConfigDict(extra="ignore")
+
+
+def refusing(why: str) -> BeforeValidator:
+    """For a field that gets its own explanation, unless its value asks for nothing."""
+
+    def check(value: object) -> None:
+        if value:
+            raise ValueError(why)
+
+    return BeforeValidator(check)
 
 
 def validate(schema: type[Schema], data: Any) -> Schema:

@@ -45,6 +45,11 @@ def fingerprint_of(model: ServedModel, weights: WeightsCopy) -> str:
         "end_of_text": list(card.eos_token_ids),
         "sampling_defaults": dict(card.sampling_defaults),
     }
-    if settings.fp8_cache:  # only then, so that other fingerprints stay as they were released
-        parts["kv_cache"] = "fp8"
+    later = {
+        "kv_cache": settings.fp8_cache and "fp8",
+        "template_variables": card.chat_template_kwargs,
+        "max_new_tokens": card.max_new_tokens,
+    }
+    # Only where they are set, so that other fingerprints stay as they were released.
+    parts |= {name: value for name, value in later.items() if value}
     return "fp_" + hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]

@@ -18,9 +18,15 @@ from shardmesh_protos.v1.dispatch_pb2 import VisionCard
 _log = logging.getLogger(__name__)
 
 
-def image_card(model: Architecture | None, config: dict[str, Any]) -> VisionCard | None:
+def image_card(
+    model: Architecture | None, config: dict[str, Any], limit: int | None = None
+) -> VisionCard | None:
     """None for a model that has no vision encoder. Logs why images are off, if they are."""
+    if model and model.vision and limit == 0:
+        return VisionCard(why_off="the scheduler's --limit-mm-per-prompt allows none")
     if model and (vision := model.vision):
+        if (limit or 0) > MAX_IMAGES:
+            _log.warning("A request may have %d images at most, whatever its limit.", MAX_IMAGES)
         processor = config[PROCESSOR_KEY]
         if vision.has_mrope:
             processor = grid_processor(config)
@@ -34,7 +40,7 @@ def image_card(model: Architecture | None, config: dict[str, Any]) -> VisionCard
             token_id=vision.token_id,
             tile_tokens=vision.tile_tokens,
             processor_json=json.dumps(processor),
-            most=MAX_IMAGES,
+            most=min(limit or MAX_IMAGES, MAX_IMAGES),
             most_grid_tokens=MAX_GRID_TOKENS if vision.has_mrope else 0,
         )
     if "vision_config" not in config and not (model and model.is_wrapped):

@@ -3,6 +3,7 @@
 import json
 import logging
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from shardmesh_common.errors import OperatorError
@@ -13,7 +14,12 @@ from shardmesh_models.checkpoints.files import (
     passed_over,
     refuse_gguf,
 )
-from shardmesh_models.checkpoints.sources import TOKENIZER_FILES, Source, find_small_files
+from shardmesh_models.checkpoints.sources import (
+    TOKENIZER_FILES,
+    Source,
+    find_small_files,
+    use_cache,
+)
 from shardmesh_models.checkpoints.tensors import checked, listed_in
 from shardmesh_models.errors import ModelError
 from shardmesh_models.families.config import named_dtype
@@ -27,7 +33,8 @@ from shardmesh_models.specs.vision import PROCESSOR_KEY
 from shardmesh_protos.v1.dispatch_pb2 import ModelCard
 from shardmesh_protos.v1.membership_pb2 import ModelSource, RankSettings
 from shardmesh_scheduler.image_card import image_card, with_pixel_limits
-from shardmesh_scheduler.settings import EngineSettings
+from shardmesh_scheduler.overrides import sampling_defaults, with_overrides
+from shardmesh_scheduler.settings import MOST_LOGPROBS, EngineSettings, model_names
 from shardmesh_scheduler.template_check import check_template
 
 _log = logging.getLogger(__name__)
@@ -44,6 +51,13 @@ class ServedModel:
     max_length: int
     architecture: Architecture | None  # None where transformers' class runs it
     config_dtype: str
+
+
+def find_model(name: str, settings: EngineSettings) -> tuple[Source, dict[str, Any]]:
+    """Its small files, and its config as the operator wants it."""
+    use_cache(settings.download_dir)
+    source = find_small_files(name, settings.revision)
+    return source, with_overrides(read_config(source), settings.config_overrides())
 
 
 def read_config(source: Source) -> dict[str, Any]:
@@ -96,8 +110,7 @@ def checked_model(config: dict[str, Any], settings: EngineSettings) -> Model:
 
 def describe_model(name: str, settings: EngineSettings) -> ServedModel:
     """Read the model's small files, and refuse what cannot be served before weights download."""
-    source = find_small_files(name, settings.revision)
-    config = read_config(source)
+    source, config = find_model(name, settings)
     model = checked_model(config, settings)
     architecture = model if isinstance(model, Architecture) else None
     if pixels := settings.image_pixels():
@@ -105,22 +118,26 @@ def describe_model(name: str, settings: EngineSettings) -> ServedModel:
     tokenizer = source
     if settings.tokenizer:
         tokenizer = find_small_files(settings.tokenizer, None, "tokenizer_config.json")
-    template = read_text(file, "--chat-template") if (file := settings.chat_template) else None
-    if template is not None and not template.strip():
-        raise OperatorError(f"--chat-template {file} is empty. Put a Jinja template in it.")
     generation_file = source.folder / "generation_config.json"
     generation = read_object(generation_file) if generation_file.exists() else {}
+    overrides, names = settings.generation_overrides(), model_names(settings.served_model_name)
+    own_defaults = generation if settings.generation_config == "auto" else {}
+    variables = settings.template_variables()
     card = ModelCard(
-        name=settings.served_model_name or name,
+        name=names[0] if names else name,
+        aliases=names[1:],
         vocab_size=model.vocab_size,
-        eos_token_ids=_end_of_text_ids(config, generation, model.vocab_size),
+        eos_token_ids=_end_of_text_ids(config, generation | overrides, model.vocab_size),
         files=_tokenizer_files(tokenizer),
-        chat_template=template,
+        chat_template=_chat_template(settings.chat_template),
+        chat_template_kwargs=json.dumps(variables, sort_keys=True) if variables else "",
         seed=settings.seed,
-        sampling_defaults=_sampling_defaults(generation, settings),
+        sampling_defaults=sampling_defaults(own_defaults, overrides),
+        max_new_tokens=overrides.get("max_new_tokens", 0),
+        max_logprobs=MOST_LOGPROBS if settings.max_logprobs == -1 else settings.max_logprobs,
         tool_call_parser=settings.tool_call_parser,
         reasoning_parser=settings.reasoning_parser,
-        images=image_card(architecture, config),
+        images=image_card(architecture, config, settings.image_limit()),
     )
     check_template(card)
     model_source, speculation = _model_source(source, config, settings), settings.speculation()
@@ -187,6 +204,7 @@ def _model_source(source: Source, config: dict[str, Any], settings: EngineSettin
         config_json=json.dumps(config),
         dummy_weights=dummy_weights,
         shards=settings.tensor_parallel_size,
+        download_folder=settings.download_dir or "",
     )
 
 
@@ -209,11 +227,12 @@ def draft_source(name: str, target: Model, settings: EngineSettings) -> ModelSou
     return _model_source(source, config, settings)
 
 
-def _sampling_defaults(generation: dict[str, Any], settings: EngineSettings) -> dict[str, float]:
-    """A router checks their ranges, since it owns the parameters."""
-    names = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
-    given = {name: generation.get(name) for name in names if settings.generation_config == "auto"}
-    return {k: v for k, v in given.items() if isinstance(v, int | float) and abs(v) < 2**53}
+def _chat_template(given: str | None) -> str | None:
+    if given is None or "{{" in given or "{%" in given:
+        return given
+    if not (template := read_text(Path(given), "--chat-template")).strip():
+        raise OperatorError(f"--chat-template {given} is empty. Put a Jinja template in it.")
+    return template
 
 
 def _end_of_text_ids(config: dict[str, Any], generation: dict[str, Any], size: int) -> list[int]:
@@ -232,16 +251,16 @@ def _end_of_text_ids(config: dict[str, Any], generation: dict[str, Any], size: i
 
 def _tokenizer_files(source: Source) -> dict[str, bytes]:
     files = {}
-    for path in (source.folder / name for name in TOKENIZER_FILES):
-        if not path.exists():
+    for name in TOKENIZER_FILES:
+        if not (path := source.folder / name).exists():
             continue
         # transformers reads only plain UTF-8, so undo what an editor may have done.
         if path.suffix == ".json":
-            files[path.name] = json.dumps(read_object(path)).encode()
+            files[name] = json.dumps(read_object(path)).encode()
         elif path.suffix == ".jinja":
-            files[path.name] = read_text(path, "The model's chat template").encode()
+            files[name] = read_text(path, "The model's chat template").encode()
         else:
-            files[path.name] = path.read_bytes()
+            files[name] = path.read_bytes()
     # A processor's template is the one that knows images, and a tokenizer reads no such file.
     wrapped = json.loads(files.pop("chat_template.json", "{}"))
     if isinstance(template := wrapped.get("chat_template"), str):

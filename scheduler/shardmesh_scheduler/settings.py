@@ -4,14 +4,17 @@ import contextlib
 import json
 import re
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from shardmesh_common.errors import OperatorError, require_range
+from shardmesh_common.errors import OperatorError, Problems, require_range
 from shardmesh_models.kv_layout import KvLayout
 from shardmesh_models.sharding import BLOCK_TOKENS, Shard, blocks_for
 from shardmesh_models.specs.architecture import Architecture
 from shardmesh_models.stages import stage_layers
+from shardmesh_scheduler.overrides import check_generation_overrides
+from shardmesh_scheduler.parser_names import ReasoningParser, ToolCallParser
+
+MOST_LOGPROBS = 1024
 
 
 class Speculation(NamedTuple):
@@ -60,7 +63,7 @@ class EngineSettings:
     load_format: Literal["auto", "safetensors", "dummy"] = "auto"
     """dummy serves the model's config with random weights, to measure speed and memory."""
     max_model_len: int | None = None
-    """The most tokens of a prompt and its answer. Default: the model's, or what fits in memory."""
+    """The most tokens of a prompt and its answer, such as 32k. Default (auto): all that fit."""
     max_num_seqs: int = 256
     """The most requests that a group runs at once."""
     max_num_batched_tokens: int | None = None
@@ -80,44 +83,87 @@ class EngineSettings:
     backend: Literal["auto", "cpu", "cuda", "reference"] = "auto"
     """cpu is compiled kernels, cuda is Triton kernels, reference is plain torch and slow."""
     served_model_name: str | None = None
-    """The name that clients use. Default: MODEL as given."""
+    """The names that clients use. Replies have the first. Default: MODEL as given."""
     tokenizer: str | None = None
     """A hub name or folder to take the tokenizer from. Default: MODEL."""
     revision: str | None = None
     """The model's branch, tag or commit on the hub."""
-    chat_template: Path | None = None
-    """A Jinja file that replaces the model's chat template."""
+    download_dir: str | None = None
+    """The folder for downloads, on every host. Default: the Hugging Face cache."""
+    hf_overrides: str | None = None
+    """JSON with values that replace those of the model's config.json."""
+    chat_template: str | None = None
+    """A Jinja file that replaces the model's chat template, or the template itself."""
+    default_chat_template_kwargs: str | None = None
+    """JSON with variables for the chat template, which a request can override."""
+    limit_mm_per_prompt: str | None = None
+    """JSON with the most images in a request, such as {"image": 4}. 0 turns images off."""
     mm_processor_kwargs: str | None = None
     """JSON with max_pixels or min_pixels, the sizes to which Qwen's models scale an image."""
-    tool_call_parser: Literal["auto", "hermes", "llama3_json", "mistral"] = "auto"
-    """The format of the model's tool calls. auto reads it from the template. Qwen's is hermes."""
-    reasoning_parser: Literal["auto", "none", "deepseek_r1", "qwen3", "mistral"] = "auto"
+    tool_call_parser: ToolCallParser = "auto"
+    """The format of the model's tool calls. auto takes the one that the template writes."""
+    reasoning_parser: ReasoningParser = "auto"
     """How the model delimits reasoning. auto reads it from the template; none leaves it in."""
     generation_config: Literal["auto", "none", "vllm"] = "auto"
     """auto takes sampling defaults from the model's generation_config.json. The others do not."""
+    override_generation_config: str | None = None
+    """JSON with sampling defaults, such as {"temperature": 0.6}. max_new_tokens caps answers."""
+    max_logprobs: int | None = None
+    """The most alternatives for a token, up to 1024, which -1 stands for. Default: 20."""
     seed: int | None = None
     """Makes the seeds repeatable that a router picks for requests without one."""
     trace_steps: bool = False
     """Also export a span for each step, linked to the traced requests in it."""
 
     def check(self) -> None:
-        most = 2**31 - 1
-        require_range("--tensor-parallel-size", self.tensor_parallel_size, 1, most)
-        require_range("--pipeline-parallel-size", self.pipeline_parallel_size, 1, 1024)
-        require_range("--data-parallel-size", self.data_parallel_size, 1, 1024)
-        require_range("--max-model-len", self.max_model_len, 2, most)
-        require_range("--max-num-seqs", self.max_num_seqs, 1, most)
-        require_range("--max-num-batched-tokens", self.max_num_batched_tokens, 1, most)
-        require_range("--distributed-timeout-seconds", self.distributed_timeout_seconds, 1, 86_400)
+        problems, most = Problems(), 2**31 - 1
+        ranges = {
+            "--tensor-parallel-size": (self.tensor_parallel_size, 1, most),
+            "--pipeline-parallel-size": (self.pipeline_parallel_size, 1, 1024),
+            "--data-parallel-size": (self.data_parallel_size, 1, 1024),
+            "--max-model-len": (self.max_model_len, 2, most),
+            "--max-num-seqs": (self.max_num_seqs, 1, most),
+            "--max-num-batched-tokens": (self.max_num_batched_tokens, 1, most),
+            "--distributed-timeout-seconds": (self.distributed_timeout_seconds, 1, 86_400),
+            "--max-logprobs": (self.max_logprobs, -1, MOST_LOGPROBS),
+        }
+        for flag, limits in ranges.items():
+            problems.attempt(require_range, flag, *limits)
         if not 0 < self.gpu_memory_utilization <= 1:
-            raise OperatorError("--gpu-memory-utilization must be above 0 and at most 1.")
+            problems.append("--gpu-memory-utilization must be above 0 and at most 1.")
         if self.seed is not None and not -(2**63) <= self.seed < 2**63:
-            raise OperatorError("--seed must fit a signed 64-bit integer.")
-        self.kv_cache_bytes()
-        self.layer_counts()
-        self.image_pixels()
-        if self.speculation() and self.pipeline_parallel_size > 1:
-            raise OperatorError("Speculative decoding cannot go with --pipeline-parallel-size.")
+            problems.append("--seed must fit a signed 64-bit integer.")
+        for read in (
+            *(self.kv_cache_bytes, self.layer_counts, self.image_pixels, self.image_limit),
+            *(self.config_overrides, self.generation_overrides, self.template_variables),
+            self.speculation,
+        ):
+            problems.attempt(read)
+        problems.raise_all()
+
+    def config_overrides(self) -> dict[str, Any]:
+        return _json_object(self.hf_overrides, "--hf-overrides")
+
+    def generation_overrides(self) -> dict[str, Any]:
+        given = _json_object(self.override_generation_config, "--override-generation-config")
+        check_generation_overrides(given)
+        return given
+
+    def template_variables(self) -> dict[str, Any]:
+        return _json_object(self.default_chat_template_kwargs, "--default-chat-template-kwargs")
+
+    def image_limit(self) -> int | None:
+        """Other kinds of media are always off, so any limit holds for them."""
+        text, flag = self.limit_mm_per_prompt or "{}", "--limit-mm-per-prompt"
+        if re.fullmatch(r"(\w+=\d{1,9},?)+", text):  # vLLM's older form
+            text = json.dumps({k: int(v) for k, v in re.findall(r"(\w+)=(\d+)", text)})
+        given = _json_object(text, flag)
+        most = given.get("image")
+        most = most.get("count") if isinstance(most, dict) else most
+        is_count = most is None or (type(most) is int and most >= 0)
+        if not is_count or given.keys() - {"image", "video", "audio"}:
+            raise OperatorError(f'{flag} must be like {{"image": 4}}.')
+        return most
 
     def speculation(self) -> Speculation | None:
         try:
@@ -141,6 +187,8 @@ class EngineSettings:
             )
         if count is not None and (type(count) is not int or not 1 <= count <= 11):
             raise OperatorError("--num-speculative-tokens must be from 1 to 11.")
+        if self.pipeline_parallel_size > 1:
+            raise OperatorError("Speculative decoding cannot go with --pipeline-parallel-size.")
         return Speculation(count or (4 if model else 2 if is_mtp else 7), model, is_mtp)
 
     def image_pixels(self) -> dict[str, int]:
@@ -206,6 +254,26 @@ class EngineSettings:
     def sequences(self, device_type: str) -> int:
         """Each takes a token of every step."""
         return min(self.max_num_seqs, self.step_tokens(device_type))
+
+
+def model_names(given: str | None) -> list[str]:
+    """Several are written as a JSON list."""
+    with contextlib.suppress(ValueError, RecursionError):
+        if isinstance(names := json.loads(given or "[]"), list):
+            return list(dict.fromkeys(map(str, names)))
+    return [str(given)]
+
+
+def _json_object(text: str | None, flag: str) -> dict[str, Any]:
+    try:
+        found = json.loads(text or "{}")
+    except (ValueError, RecursionError) as error:
+        raise OperatorError(
+            f"{flag} is not valid JSON: {error}. Put it in single quotes."
+        ) from None
+    if not isinstance(found, dict):
+        raise OperatorError(f"{flag} must be a JSON object.")
+    return found
 
 
 def parse_size(text: str, flag: str) -> int:

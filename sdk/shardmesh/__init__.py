@@ -11,8 +11,8 @@ from shardmesh._errors import (
     UnavailableError,
 )
 from shardmesh._llm import LLM
-from shardmesh._outputs import CompletionOutput, RequestOutput
-from shardmesh._params import SamplingParams, StructuredOutputsParams
+from shardmesh._outputs import CompletionOutput, RequestMetrics, RequestOutput
+from shardmesh._params import SamplingParams, StructuredOutputsParams, TextPrompt, TokensPrompt
 from shardmesh._ray_data import RayPredictor
 from shardmesh._types import (
     Choice,
@@ -42,11 +42,14 @@ __all__ = [
     "ModelInfo",
     "OverloadedError",
     "RayPredictor",
+    "RequestMetrics",
     "RequestOutput",
     "SamplingParams",
     "ShardmeshError",
     "StructuredOutputsParams",
+    "TextPrompt",
     "TokenLogprobs",
+    "TokensPrompt",
     "ToolCall",
     "UnavailableError",
     "Usage",

@@ -10,7 +10,7 @@ from grpc_health.v1.health_pb2 import HealthCheckResponse
 from shardmesh import _replies, _requests
 from shardmesh._base_client import BaseClient, watch_health
 from shardmesh._errors import translated_errors
-from shardmesh._params import ChatOptions, Messages, Prompt, Prompts, SamplingParams
+from shardmesh._params import ChatOptions, Messages, Params, Prompt, Prompts
 from shardmesh._types import Chunk, Completion, ModelInfo
 from shardmesh_protos.v1.inference_pb2 import GetModelInfoRequest
 from shardmesh_protos.v1.inference_pb2_grpc import InferenceStub
@@ -37,18 +37,19 @@ class AsyncClient(BaseClient):
     async def generate(
         self,
         prompt: Prompt | Prompts,
-        params: SamplingParams | None = None,
+        params: Params = None,
         *,
         timeout: float | None = None,
+        **keywords: Any,
     ) -> Completion:
         """Continue a text, a list of token ids, or each of a list of those."""
-        request = _requests.generate_request(prompt, params, {})
+        request = _requests.generate_request(prompt, params, keywords)
         return _replies.completion(await self._call(self._stub.Generate, request, timeout))
 
     async def chat(
         self,
         messages: Messages,
-        params: SamplingParams | None = None,
+        params: Params = None,
         *,
         timeout: float | None = None,
         **options: Unpack[ChatOptions],
@@ -60,7 +61,7 @@ class AsyncClient(BaseClient):
     async def stream(
         self,
         prompt: Prompt | Prompts | Messages,
-        params: SamplingParams | None = None,
+        params: Params = None,
         *,
         timeout: float | None = None,
         **options: Unpack[ChatOptions],

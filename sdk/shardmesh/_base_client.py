@@ -3,10 +3,12 @@
 import contextlib
 import json
 import os
+import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 import grpc
 from grpc_health.v1.health_pb2 import HealthCheckRequest
@@ -37,6 +39,12 @@ class BaseClient:
     ) -> None:
         if not 0 <= max_retries <= _MAX_RETRIES:
             raise ValueError(f"max_retries must be from 0 to {_MAX_RETRIES}.")
+        if address.lower().startswith(("http://", "https://", "grpc://", "grpcs://")):
+            host = re.sub(r".*@|:\d*$", "", urlsplit(address).netloc)
+            raise ValueError(
+                f'Give the router\'s gRPC port as HOST:PORT, such as "{host}:{GRPC_PORT}", and '
+                "tls=True for TLS. A URL with http:// is for the openai package."
+            )
         key = (os.environ.get(API_KEY_VARIABLE, "") if api_key is None else api_key).strip()
         if key and not is_api_key(key):
             raise ValueError("api_key must be printable ASCII.")

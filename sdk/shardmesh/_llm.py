@@ -2,27 +2,36 @@
 
 import contextlib
 import dataclasses
+import json
 import os
 import queue
+import time
 import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Self, Unpack
+from typing import Any, NamedTuple, Self, Unpack
 
 from shardmesh import _replies, _requests
 from shardmesh._client import Client
 from shardmesh._errors import InvalidRequestError, ShardmeshError, translated_errors
 from shardmesh._mesh import PrivateMesh
-from shardmesh._outputs import RequestOutput, by_token_id, completion_output
-from shardmesh._params import ChatOptions, Messages, Prompt, SamplingParams
+from shardmesh._outputs import RequestMetrics, RequestOutput, by_token_id, completion_output
+from shardmesh._params import ChatOptions, Messages, Params, Prompt, SamplingParams, merged
 from shardmesh._types import Completion
 from shardmesh_protos.v1.inference_pb2 import GenerateRequest
 
 AnyPrompt = Prompt | Mapping[str, Any]
-Settings = SamplingParams | Sequence[SamplingParams] | None
-Result = Completion | InvalidRequestError
+Settings = Params | Sequence[Params]
 Bar = bool | Callable[..., Any]
 # Enough to keep any batch full, and well within a group's queue.
 _ANSWERS_IN_FLIGHT = 1024
+
+
+class Answered(NamedTuple):
+    completion: Completion
+    metrics: RequestMetrics
+
+
+Result = Answered | InvalidRequestError
 
 
 class LLM:
@@ -33,13 +42,13 @@ class LLM:
     """
 
     def __init__(self, model: str | os.PathLike[str], **flags: object) -> None:
-        arguments = [
-            f"--{name}={str(value).removeprefix('torch.')}"
-            for name, value in flags.items()
-            if value is not None
-        ]
-        self._tokenizer = flags.get("tokenizer"), os.fspath(model), flags.get("revision")
-        mesh = self._start([f"--model={os.fspath(model)}", *arguments])
+        given = {"model": os.fspath(model), "trust_request_chat_template": True} | flags
+        self._files = {name: flags.get(name) for name in ("tokenizer", "revision", "download_dir")}
+        self._model = os.fspath(model)
+        mesh = self._start([_argument(*one) for one in given.items() if one[1] is not None])
+        self.base_url = f"http://{mesh.http}/v1"
+        self.grpc_address = str(mesh.grpc)
+        self.api_key = mesh.api_key
         self._client = _BatchClient(str(mesh.grpc), api_key=mesh.api_key)
         self._stop = weakref.finalize(self, _stop, os.getpid(), self._client, mesh)
 
@@ -49,14 +58,18 @@ class LLM:
         sampling_params: Settings = None,
         *,
         use_tqdm: Bar = True,
+        **keywords: Any,
     ) -> list[RequestOutput]:
         """Continue one prompt or many, and return their results in order.
 
         A prompt is a text, a list of token ids, {"prompt": ...} or {"prompt_token_ids": ...}.
         """
         many: list[Any] = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
-        given = list(map(_unwrapped, [many] if many and isinstance(many[0], int) else many))
-        return self._answer(given, sampling_params, use_tqdm, {}, chat=False)
+        given = []
+        for index, prompt in enumerate([many] if many and isinstance(many[0], int) else many):
+            with _naming_prompt(index):
+                given.append(_unwrapped(prompt))
+        return self._answer(given, sampling_params, use_tqdm, keywords, chat=False)
 
     def chat(
         self,
@@ -73,9 +86,12 @@ class LLM:
         """The model's tokenizer, as transformers loads it."""
         from transformers import AutoTokenizer
 
-        other, model, revision = self._tokenizer
+        other, revision, folder = self._files.values()
         return AutoTokenizer.from_pretrained(
-            other or model, revision=None if other else revision, trust_remote_code=False
+            other or self._model,
+            revision=None if other else revision,
+            cache_dir=folder,
+            trust_remote_code=False,
         )
 
     def close(self) -> None:
@@ -92,23 +108,37 @@ class LLM:
         return PrivateMesh(arguments)
 
     def _answer(
-        self, prompts: Sequence[Any], given: Settings, bar: Bar, options: ChatOptions, *, chat: bool
+        self,
+        prompts: Sequence[Any],
+        given: Settings,
+        bar: Bar,
+        options: Mapping[str, Any],
+        *,
+        chat: bool,
     ) -> list[RequestOutput]:
-        asked = list(zip(prompts, _for_each(given, len(prompts)), strict=True))
-        requests = (_requests.generate_request(*one, options, chat=chat) for one in asked)
-        replies, outputs = self._run(requests, len(asked), bar), []
+        asked = list(zip(prompts, _for_each(given, len(prompts), options), strict=True))
+        options = merged(None, options)[1]
+
+        def requests() -> Iterator[GenerateRequest]:
+            for index, one in enumerate(asked):
+                with _naming_prompt(index):
+                    request = _requests.generate_request(*one, options, chat=chat)
+                yield request
+
+        replies, outputs = self._run(requests(), len(asked), bar), []
         for (prompt, params), reply in zip(asked, replies, strict=True):
-            text = self._client.detokenize(reply.choices[0].prompt_token_ids) if chat else prompt
+            token_ids = reply.completion.choices[0].prompt_token_ids
+            text = self._client.detokenize(token_ids) if chat else prompt
             outputs.append(_output(reply, text if isinstance(text, str) else None, params))
         return outputs
 
-    def _run(self, requests: Iterator[GenerateRequest], count: int, bar: Bar) -> list[Completion]:
+    def _run(self, requests: Iterator[GenerateRequest], count: int, bar: Bar) -> list[Answered]:
         """An error, or Ctrl-C, cancels all that still runs."""
         from tqdm.auto import tqdm
 
         if not self._stop.alive:
             raise ShardmeshError("This LLM is closed. Create a new one.")
-        replies: dict[int, Completion] = {}
+        replies: dict[int, Answered] = {}
         options: Any = {"total": count, "desc": "Processed prompts", "disable": not bar}
         with (
             contextlib.closing((bar if callable(bar) else tqdm)(**options)) as progress,
@@ -116,8 +146,8 @@ class LLM:
         ):
             for index, result in results:
                 if isinstance(result, InvalidRequestError):
-                    result.add_note(f"The prompt's index is {index}.")
-                    raise result
+                    with _naming_prompt(index):
+                        raise result
                 replies[index] = result
                 progress.update()
         return [replies[index] for index in range(count)]
@@ -128,32 +158,56 @@ class _BatchClient(Client):
         self, requests: Iterator[tuple[int, GenerateRequest]]
     ) -> Generator[tuple[int, Result], None, None]:
         """Each with its request's index, as they finish. Closing this cancels the rest."""
-        running: dict[Any, tuple[int, int]] = {}  # each call's index, and its number of answers
+        running: dict[Any, tuple[int, int, float]] = {}  # a call's index, answers and start
         finished: queue.SimpleQueue[Any] = queue.SimpleQueue()
         answers = 0
         try:
             while True:
                 while answers < _ANSWERS_IN_FLIGHT and (upcoming := next(requests, None)):
                     index, request = upcoming
+                    sent = time.time()
                     call = self._send(self._stub.Generate.future, request, None)
-                    running[call] = index, request.params.n
+                    running[call] = index, request.params.n, sent
                     answers += request.params.n
                     call.add_done_callback(finished.put)
                 if not running:
                     return
-                index, n = running.pop(call := finished.get())  # keepalives bound the wait
+                index, n, sent = running.pop(call := finished.get())  # keepalives bound the wait
                 answers -= n
-                yield index, self._result(call)
+                yield index, self._result(call, sent)
         finally:
             for call in running:
                 call.cancel()
 
-    def _result(self, call: Any) -> Result:
+    def _result(self, call: Any, sent: float) -> Result:
         try:
             with translated_errors(self._address):
-                return _replies.completion(call.result())
+                response = call.result()
         except InvalidRequestError as error:
             return error
+        metrics = RequestMetrics(
+            arrival_time=sent,
+            first_token_time=sent + response.first_token_seconds,
+            last_token_time=sent + response.last_token_seconds,
+            finished_time=time.time(),
+            num_generation_tokens=response.usage.completion_tokens,
+        )
+        return Answered(_replies.completion(response), metrics)
+
+
+def _argument(name: str, value: object) -> str:
+    if name == "api_key" and isinstance(value, list | tuple):
+        value = ",".join(value)
+    text = json.dumps(value) if isinstance(value, dict | list | tuple) else str(value)
+    return f"--{name.replace('_', '-')}={text.removeprefix('torch.')}"
+
+
+@contextlib.contextmanager
+def _naming_prompt(index: int) -> Iterator[None]:
+    try:
+        yield
+    except InvalidRequestError as error:
+        raise InvalidRequestError(f"{error} The prompt's index is {index}.", error.field) from None
 
 
 def _stop(owner: int, client: Client, mesh: PrivateMesh) -> None:
@@ -172,16 +226,25 @@ def _unwrapped(prompt: Any) -> Any:
     return prompt
 
 
-def _for_each(settings: Settings, count: int) -> list[SamplingParams]:
-    if settings is None or isinstance(settings, SamplingParams):
-        return [dataclasses.replace(settings or SamplingParams(), return_token_ids=True)] * count
+def offline(params: SamplingParams) -> SamplingParams:
+    """As in vLLM, the context's end is the end of an answer and no error."""
+    return dataclasses.replace(params, stop_at_context_end=params.stop_at_context_end is not False)
+
+
+def _for_each(settings: Settings, count: int, keywords: Mapping[str, Any]) -> list[SamplingParams]:
+    def complete(params: Params) -> SamplingParams:
+        return offline(merged(params, {**keywords, "return_token_ids": True})[0])
+
+    if not isinstance(settings, Sequence):
+        return [complete(settings)] * count
     if len(settings) != count:
         wrong = f"sampling_params: There are {len(settings)} for {count} prompts."
         raise InvalidRequestError(wrong, "sampling_params")
-    return [dataclasses.replace(one, return_token_ids=True) for one in settings]
+    return list(map(complete, settings))
 
 
-def _output(reply: Completion, prompt: str | None, params: SamplingParams) -> RequestOutput:
+def _output(answered: Answered, prompt: str | None, params: SamplingParams) -> RequestOutput:
+    reply = answered.completion
     first = reply.choices[0]
     scores = [None, *map(by_token_id, first.prompt_logprobs)]
     return RequestOutput(
@@ -191,4 +254,5 @@ def _output(reply: Completion, prompt: str | None, params: SamplingParams) -> Re
         prompt_logprobs=None if params.prompt_logprobs is None else scores,
         outputs=list(map(completion_output, reply.choices)),
         num_cached_tokens=reply.usage.cached_tokens,
+        metrics=answered.metrics,
     )

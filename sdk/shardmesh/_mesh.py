@@ -22,6 +22,7 @@ from shardmesh_common.network.credentials import API_KEY_VARIABLE
 
 _log = logging.getLogger("shardmesh_cli.commands.serve")
 _POLL_SECONDS = 0.25
+_PORT_FLAGS = "--port", "--grpc-port", "--scheduler-port"
 _STOP_SECONDS = 7  # by then a child's lifeline has killed it
 _FROZEN_SECONDS = 8
 _MAX_RESTARTS, _RESTARTS_WITHIN_SECONDS = 5, 60
@@ -155,10 +156,13 @@ class LogRelay:
 
     def _relay(self, log: int) -> None:
         with open(log, errors="replace") as lines:
+            is_in_error = False
             for line in lines:
                 self._last_lines.append(line)
                 if line.startswith("Error: ") and not self.error:
-                    self.error = line.removeprefix("Error: ")
+                    self.error, is_in_error = line.removeprefix("Error: "), True
+                elif is_in_error := is_in_error and line.startswith(" " * len("Error: ")):
+                    self.error += line.lstrip()
                 with contextlib.suppress(AttributeError, OSError, ValueError):  # closed, or None
                     sys.stderr.write(line)
 
@@ -172,14 +176,18 @@ class PrivateMesh:
         command: str = "serve",
         variables: Mapping[str, str] | None = None,
     ) -> None:
-        """Return once it serves."""
-        self.http, self.grpc, scheduler = (Address(LOOPBACK, port) for port in free_ports(3))
-        self.api_key = secrets.token_urlsafe(32)
-        ports = [f"--port={self.http.port}", f"--grpc-port={self.grpc.port}"]
+        """Return once it serves. The `arguments` may choose the host, the ports and the keys."""
+        free = map(str, free_ports(3))
+        own = {"--host": LOOPBACK, **{flag: next(free) for flag in _PORT_FLAGS}}
+        own["--api-key"] = secrets.token_urlsafe(32)
+        given = [argument.partition("=") for argument in arguments]
+        own |= {flag: value for flag, _, value in given if flag in own}
+        keys = own.pop("--api-key")  # anyone can read a command line
+        arguments = ["".join(one) for one in given if one[0] not in (*own, "--api-key")]
         relay = LogRelay()
         services = Services(
-            {command: [*arguments, *ports, f"--scheduler-port={scheduler.port}"]},
-            {**(variables or {}), API_KEY_VARIABLE: self.api_key},
+            {command: [*arguments, *map("=".join, own.items())]},
+            {**(variables or {}), API_KEY_VARIABLE: keys},
             stderr=relay.pipe,
         )
         try:
@@ -189,6 +197,9 @@ class PrivateMesh:
                 self._exits = exits.pop_all()
         except OperatorError as error:
             raise ShardmeshError(f"The mesh did not start: {relay.cause() or error}") from None
+        host = LOOPBACK if own["--host"] in ("0.0.0.0", "::") else own["--host"]
+        self.http, self.grpc = (Address(host, int(own[flag])) for flag in _PORT_FLAGS[:2])
+        self.api_key = keys.partition(",")[0].strip()
 
     def close(self) -> None:
         self._exits.close()

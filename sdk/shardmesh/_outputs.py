@@ -1,6 +1,6 @@
 """The results of `LLM`, in the shapes that vLLM's have."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from shardmesh._types import Choice, FinishReason, Logprob, TokenLogprobs, ToolCall
 
@@ -24,6 +24,31 @@ class CompletionOutput:
 
 
 @dataclass(frozen=True, kw_only=True)
+class RequestMetrics:
+    """When a request was served. The times are like those of `time.time()`."""
+
+    arrival_time: float
+    first_token_time: float
+    last_token_time: float
+    finished_time: float
+    num_generation_tokens: int
+
+    @property
+    def first_token_latency(self) -> float:
+        return self.first_token_time - self.arrival_time
+
+    @property
+    def first_token_ts(self) -> float:
+        """The name in newer releases of vLLM."""
+        return self.first_token_time
+
+    @property
+    def last_token_ts(self) -> float:
+        """The name in newer releases of vLLM."""
+        return self.last_token_time
+
+
+@dataclass(frozen=True, kw_only=True)
 class RequestOutput:
     """A prompt and its answers."""
 
@@ -36,6 +61,7 @@ class RequestOutput:
     outputs: list[CompletionOutput]
     num_cached_tokens: int
     finished: bool = True
+    metrics: RequestMetrics | None = field(default=None, compare=False)
 
 
 def completion_output(choice: Choice) -> CompletionOutput:

@@ -1,7 +1,7 @@
 """What callers give."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any, Literal, TypedDict
 
 Messages = Sequence[Mapping[str, Any]]
@@ -83,6 +83,43 @@ class SamplingParams:
     """Let the tokenizer add tokens such as the beginning of text. Default: except for chats."""
     return_token_ids: bool = False
     """Report the prompt's token ids."""
+    bad_words: Sequence[str] | None = None
+    """The tokens of these words are never generated in a row."""
+    allowed_token_ids: Sequence[int] | None = None
+    """Only these tokens are generated."""
+    truncate_prompt_tokens: int | None = None
+    """Keep only this many of the prompt's last tokens. -1 keeps as many as fit."""
+    stop_at_context_end: bool | None = None
+    """A `max_tokens` that does not fit the context is no error. Default: only for `LLM`."""
+    detokenize: bool = True
+    """If false, the text stays empty."""
+
+
+Params = SamplingParams | Mapping[str, Any] | None
+
+
+def merged(params: Params, keywords: Mapping[str, Any]) -> tuple[SamplingParams, Any]:
+    """The parameters with those among the `keywords`, and the other keywords."""
+    if not isinstance(params, SamplingParams | Mapping | None):
+        raise TypeError("The parameters must be a SamplingParams, or a dict of its fields.")
+    names = {field.name for field in fields(SamplingParams)}
+    given = vars(params) if isinstance(params, SamplingParams) else dict(params or {})
+    given = given | {name: value for name, value in keywords.items() if name in names}
+    if unknown := given.keys() - names:
+        raise TypeError(f"{min(unknown)} is not a field of SamplingParams.")
+    if isinstance(constraint := given.get("structured_outputs"), Mapping):
+        given["structured_outputs"] = StructuredOutputsParams(**constraint)
+    return SamplingParams(**given), {k: v for k, v in keywords.items() if k not in names}
+
+
+class TokensPrompt(TypedDict):
+    """A prompt for `LLM` that is already tokenized."""
+
+    prompt_token_ids: Sequence[int]
+
+
+class TextPrompt(TypedDict):
+    prompt: str
 
 
 class ChatOptions(TypedDict, total=False):
@@ -97,3 +134,7 @@ class ChatOptions(TypedDict, total=False):
     """Further variables for the chat template, such as enable_thinking."""
     continue_final_message: bool | None
     add_generation_prompt: bool | None
+    chat_template: str | None
+    """Replaces the model's. A router needs --trust-request-chat-template, but `LLM` does not."""
+    reasoning_effort: str | None
+    """Is passed to the template. "none" turns reasoning off."""

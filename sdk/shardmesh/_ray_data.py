@@ -9,9 +9,9 @@ from typing import Any
 
 from shardmesh import _requests
 from shardmesh._errors import InvalidRequestError, ShardmeshError
-from shardmesh._llm import LLM, Result
+from shardmesh._llm import LLM, Result, offline
 from shardmesh._mesh import PrivateMesh
-from shardmesh._params import ChatOptions, SamplingParams
+from shardmesh._params import ChatOptions, SamplingParams, merged
 from shardmesh_protos.v1.inference_pb2 import GenerateRequest
 
 _log = logging.getLogger(__name__)
@@ -44,7 +44,7 @@ class RayPredictor:
     ) -> None:
         import ray
 
-        self._params = sampling_params or SamplingParams()
+        self._params = offline(merged(sampling_params, {})[0])
         self._column, self._chat_options = column, chat_options or {}
         if self._params.n != 1:
             raise InvalidRequestError("n: A row gets one answer. Repeat the row for more.", "n")
@@ -142,10 +142,11 @@ def _request(prompt: Any, params: SamplingParams, options: ChatOptions) -> Gener
 def _columns(result: Result) -> dict[str, Any]:
     if isinstance(result, InvalidRequestError):
         return {**_NO_ANSWER, "error": str(result)}
+    reply = result.completion
     return {
-        "generated_text": result.text,
-        "finish_reason": result.finish_reason,
-        "num_input_tokens": result.usage.prompt_tokens,
-        "num_generated_tokens": result.usage.completion_tokens,
+        "generated_text": reply.text,
+        "finish_reason": reply.finish_reason,
+        "num_input_tokens": reply.usage.prompt_tokens,
+        "num_generated_tokens": reply.usage.completion_tokens,
         "error": "",  # not None, or blocks would differ in this column's type
     }

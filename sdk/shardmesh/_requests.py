@@ -6,18 +6,21 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from shardmesh._errors import InvalidRequestError
-from shardmesh._params import ChatOptions, SamplingParams, StructuredOutputsParams
+from shardmesh._params import ChatOptions, Params, StructuredOutputsParams, merged
 from shardmesh_protos.v1 import inference_pb2 as pb
 
-# They come back with a message that another client has dumped, and say nothing to the model.
-_IGNORED_FIELDS = {"annotations", "parsed"}
+# A message that another client has dumped has more, which say nothing to the model.
+_MESSAGE_FIELDS = {field.name for field in pb.ChatMessage.DESCRIPTOR.fields} | {
+    *("reasoning_content", "function_call", "audio")  # the last two are refused
+}
 
 
 def generate_request(
-    prompt: Any, params: SamplingParams | None, options: ChatOptions, *, chat: bool = False
+    prompt: Any, given: Params, keywords: Mapping[str, Any], *, chat: bool = False
 ) -> pb.GenerateRequest:
+    params, options = merged(given, keywords)
     request = pb.GenerateRequest(**_input(prompt, options, chat=chat))
-    for name, value in vars(params or SamplingParams()).items():
+    for name, value in vars(params).items():
         if value is not None:
             with _naming(name):
                 request.params.MergeFrom(pb.SamplingParams(**{name: _parameter(name, value)}))
@@ -45,7 +48,7 @@ def _naming(field: str) -> Iterator[None]:
 
 
 def _parameter(name: str, value: Any) -> Any:
-    if name == "stop" and isinstance(value, str):
+    if name in ("stop", "bad_words") and isinstance(value, str):
         return [value]
     if name == "logit_bias":
         return {int(token_id): bias for token_id, bias in value.items()}
@@ -80,6 +83,8 @@ def _input(prompt: Any, options: ChatOptions, *, chat: bool) -> dict[str, Any]:
         if not is_list or not all(isinstance(item, Mapping) for item in items):
             raise InvalidRequestError("messages: Give a list of messages.", "messages")
         return {"chat": _chat(items, options)}
+    if unknown := options.keys() - ChatOptions.__optional_keys__:
+        raise TypeError(f"{min(unknown)} is not a field of SamplingParams.")
     if options:
         raise TypeError(f"{min(options)} needs a conversation, not a prompt.")
     if items and isinstance(items[0], str | list | tuple):
@@ -102,7 +107,7 @@ def _listed_prompt(one: Any) -> pb.Prompt:
 
 def _chat(messages: list[Any], options: ChatOptions) -> pb.Chat:
     if unknown := options.keys() - ChatOptions.__optional_keys__:
-        raise TypeError(f"{min(unknown)} is not an option of a chat.")
+        raise TypeError(f"{min(unknown)} is not an option of a chat, or a field of SamplingParams.")
     with _naming("messages"):
         chat = pb.Chat(messages=list(map(_message, messages)))
     for name, value in options.items():
@@ -119,13 +124,17 @@ def _option(name: str, value: Any) -> dict[str, Any]:
             if "parameters" in function:
                 function["parameters"] = _as_json(function["parameters"])
         return {name: functions}
+    if name == "tool_choice" and isinstance(value, Mapping) and "allowed_tools" in value:
+        allowed = value["allowed_tools"]
+        names = [tool["function"]["name"] for tool in allowed["tools"]]
+        return {name: allowed.get("mode", "auto") if names else "none", "allowed_tools": names}
     if name == "tool_choice" and not isinstance(value, str):
         return {"required_tool": value["function"]["name"]}
     return {name: _as_json(value) if name == "chat_template_kwargs" else value}
 
 
 def _message(given: Mapping[str, Any]) -> pb.ChatMessage:
-    turn = _set_fields(given)
+    turn = {key: one for key, one in _set_fields(given).items() if key in _MESSAGE_FIELDS}
     if "reasoning_content" in turn:
         turn["reasoning"] = turn.pop("reasoning_content")
     if isinstance(parts := turn.get("content"), list):
@@ -157,6 +166,4 @@ def _part(part: Mapping[str, Any]) -> pb.ContentPart:
 
 
 def _set_fields(fields: Mapping[str, Any]) -> dict[str, Any]:
-    return {
-        key: one for key, one in fields.items() if one is not None and key not in _IGNORED_FIELDS
-    }
+    return {key: one for key, one in fields.items() if one is not None}

@@ -142,6 +142,45 @@ def test_openais_format_with_bad_rows_among_good_ones(mesh, tmp_path):
     assert (tmp_path / "out").read_bytes() == before
 
 
+def test_a_named_model_is_the_one_that_answers_and_an_older_file_resumes(mesh, tmp_path):
+    (source := tmp_path / "in.txt").write_text("a\n")
+    command = "batch", source, "-o", tmp_path / "out.csv", at(mesh)
+    assert "does not serve other" in refusal(*command, "--model=other")
+    assert "ends in .csv, but results are written as JSON lines" in run(*command).stderr
+    source.write_text("a\nb\n")
+    assert run(*command, "--model=org/tiny").returncode == 0
+    assert [row["error"] for row in results_in(tmp_path / "out.csv")] == [None, None]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [("in.csv", "prompt;The Text\nx;a\ny;\n"), ("in.jsonl", '{"the text": "a"}\n{"prompt": "y"}')],
+)
+def test_another_column_can_hold_the_prompts(tmp_path, name, text):
+    (file := tmp_path / name).write_text(text)
+    with file.open("rb") as raw:
+        good, bad = rows_of(read_records(file, raw, "the text"), Defaults(False, None, {}))
+    assert good.body == {"prompt": "a"} and "--prompt-column" in bad.fault
+
+
+def test_only_errors_are_tried_again_and_a_stopped_retry_loses_nothing(mesh, tmp_path):
+    rows = [{"prompt": "a"}, {"prompt": "b", "top_p": 7}, {"prompt": "c"}, {"prompt": "d", "n": 0}]
+    source, out = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    source.write_text("".join(f"{json.dumps(row)}\n" for row in rows))
+    assert run("batch", source, "-o", out, at(mesh)).returncode == 0
+    before = out.read_text()
+    source.write_text(source.read_text().replace(": 7", ": 1") + '"e"\n')
+
+    command = "batch", source, "-o", out, "--retry-errors"
+    assert "No router answers" in refusal(*command, f"--base-url=127.0.0.1:{free_ports(1)[0]}")
+    assert out.read_text() == before
+    assert "5 result(s), 1 of them errors" in run(*command, at(mesh)).stderr
+    assert [bool(row["error"]) for row in results_in(out)] == [False, False, False, True, False]
+    assert out.read_text().splitlines()[:3:2] == before.splitlines()[:3:2]
+    assert sorted(tmp_path.iterdir()) == [source, out]
+    assert run("batch", source, "-o", out, at(mesh)).returncode == 0
+
+
 def test_kills_lose_and_double_no_row(mesh, tmp_path):
     (source := tmp_path / "in.txt").write_text("".join(f"row {n}\n" for n in range(700)))
     out = tmp_path / "out.jsonl"

@@ -31,7 +31,9 @@ def folder(tmp_path_factory, untied_model):
     folder = shutil.copytree(untied_model, tmp_path_factory.mktemp("configured") / "model")
     tokenizer = sentencepiece_tokenizer()
     tokenizer.add_tokens(["<think>", "</think>", "[TOOL_CALLS]"], special_tokens=True)
-    tokenizer.chat_template = chats.template("[TOOL_CALLS]", chats.THINKING)
+    tokenizer.chat_template = chats.TEMPLATES["mistral", 0].replace(
+        "assistant:", f"assistant:{chats.THINKING}"
+    )
     tokenizer.save_pretrained(folder)
     (folder / "generation_config.json").write_text('{"top_k": 1, "temperature": 7}')
     return make_certificate(folder)
@@ -155,14 +157,14 @@ def test_streamed_text_keeps_its_spaces(mesh):
 def test_a_final_message_is_continued(mesh):
     begun = [*chats.QUESTION, {"role": "assistant", "content": "it is"}]
     prompt = mesh.client.tokenize(begun, continue_final_message=True)
-    assert mesh.client.detokenize(prompt).endswith("assistant : it is")
+    assert mesh.client.detokenize(prompt).endswith("assistant:it is")
     reply = mesh.client.chat(begun, greedy(9), continue_final_message=True)
     assert reply.text == mesh.client.generate(prompt, greedy(9)).text
 
 
 def test_reasoning_stays_free_and_is_split_from_a_structured_answer(mesh, client):
     settings = {"seed": 0, "top_k": 0, "max_tokens": 5000}
-    thinking = {"chat_template_kwargs": {"think": True}}
+    thinking = {"chat_template_kwargs": {"enable_thinking": True}}
     params = SamplingParams(
         structured_outputs=StructuredOutputsParams(regex="[0-9]{4}"), **settings
     )
@@ -181,7 +183,9 @@ def test_reasoning_stays_free_and_is_split_from_a_structured_answer(mesh, client
 def test_a_mark_that_is_a_special_token_opens_a_call(mesh):
     options = {"tools": chats.TOOLS, "tool_choice": "required", "parallel_tool_calls": False}
     chunks = list(
-        mesh.client.stream(chats.QUESTION, chat_template_kwargs={"think": False}, **options)
+        mesh.client.stream(
+            chats.QUESTION, chat_template_kwargs={"enable_thinking": False}, **options
+        )
     )
     first, *others = (call for chunk in chunks for call in chunk.tool_calls)
     assert mesh.client.detokenize(chunks[0].token_ids[:1]) == "[TOOL_CALLS]"

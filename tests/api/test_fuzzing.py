@@ -107,15 +107,14 @@ def test_random_grpc_requests(mesh):
 
 def test_schemathesis_on_the_openapi_description(mesh, tmp_path):
     description = json.loads(mesh.http("/openapi.json")[1])
-    for name in (
-        "CompletionBody",
-        "ChatBody",
-    ):  # so that more requests get past the router, and end
+    # So that more requests get past the router, and end.
+    limits = dict.fromkeys(["CompletionBody", "ChatBody", "MessagesBody"], "max_tokens")
+    for name, limit in (limits | {"ResponsesBody": "max_output_tokens"}).items():
         body = description["components"]["schemas"][name]
-        body["properties"] |= {"model": {"const": ""}, "n": {"enum": [1, 2]}}
-        body["properties"] |= {"max_tokens": {"enum": [1, 4]}}
+        body["properties"] |= {"model": {"const": ""}, limit: {"enum": [1, 4]}}
+        body["properties"] |= {"n": {"enum": [1, 2]}} if "n" in body["properties"] else {}
         body["properties"].pop("max_completion_tokens", None)
-        body["required"].append("max_tokens")
+        body["required"] = list({*body["required"], limit})
     (tmp_path / "openapi.json").write_text(json.dumps(description))
     checks = "not_a_server_error,status_code_conformance,response_schema_conformance"
     options = [f"--url=http://127.0.0.1:{mesh.http_port}", f"--checks={checks}", "--phases=fuzzing"]
@@ -123,5 +122,5 @@ def test_schemathesis_on_the_openapi_description(mesh, tmp_path):
     command = SHARDMESH.removesuffix("shardmesh") + "schemathesis", "run", "openapi.json"
     with Service(*options, command=command, cwd=tmp_path, env={"no_proxy": "*"}) as fuzzer:
         assert fuzzer.process.wait(240) == 0
-        assert "Tested: 8" in fuzzer.log
+        assert "Tested: 11" in fuzzer.log
     assert mesh.http("/v1/completions", {"prompt": "a"})[0] == 200

@@ -183,6 +183,6 @@ def test_a_small_pool_changes_no_answer_and_takes_no_prompt_that_it_cannot_hold(
         assert small.group().preemptions
         room = small.client.model_info().max_model_len
         assert len(small.client.generate([5] * room, greedy(0, echo=True)).text) == room
-        with pytest.raises(InvalidRequestError, match=f"context of {room}"):
+        with pytest.raises(InvalidRequestError, match=f"context length is {room}"):
             small.client.generate([5] * room, greedy(1))
     assert [one.choices for one in replies] == [mesh.client.generate(*r).choices for r in requests]

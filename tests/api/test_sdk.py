@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -20,6 +21,7 @@ from shardmesh import (
     OverloadedError,
     SamplingParams,
     ShardmeshError,
+    TokensPrompt,
     UnavailableError,
 )
 from shardmesh_protos.v1 import inference_pb2 as pb
@@ -29,7 +31,7 @@ from shardmesh_protos.v1.inference_pb2_grpc import (
 )
 from tests.support.chats import QUESTION
 from tests.support.mesh import Mesh, greedy
-from tests.support.processes import Service, descendants, eventually, is_running, run
+from tests.support.processes import Service, descendants, eventually, free_ports, is_running, run
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -140,6 +142,43 @@ def test_llm_in_a_running_event_loop_gives_results_in_order_and_frees_all(mesh, 
     asyncio.run(in_a_notebook())
 
 
+def test_llm_runs_a_script_that_was_written_for_vllm(tied_model):
+    port, grpc_port = free_ports(2)
+    flags = {"port": port, "grpc_port": grpc_port, "api_key": "mine", "max_model_len": 40}
+    flags |= {"chat_template": "<{{ messages[0].content }}>", "served_model_name": ["a", "b"]}
+    with LLM(tied_model, hf_overrides={"rope_theta": 99.0}, enable_lora=False, **flags) as llm:
+        started = time.time()
+        prompt = TokensPrompt(prompt_token_ids=[5] * 30)
+        (output,) = llm.generate(prompt, greedy(500, detokenize=False), use_tqdm=False)
+        (answer,), metrics = output.outputs, output.metrics
+        assert (answer.text, len(answer.token_ids), answer.finish_reason) == ("", 10, "length")
+        times = metrics.arrival_time, metrics.first_token_time, metrics.last_token_time
+        assert started <= times[0] < times[1] < times[2] <= metrics.finished_time <= time.time()
+
+        assert llm.chat(QUESTION, max_tokens=1)[0].prompt == "<the weather>"
+        other = "{{ messages[0].role }}"
+        assert llm.chat(QUESTION, {"max_tokens": 1}, chat_template=other)[0].prompt == "user"
+        for bad in ([5] * 40, [-1], [2**70], 1.5):
+            with pytest.raises(InvalidRequestError, match=r"The prompt's index is 1\.$"):
+                llm.generate(["a", bad], use_tqdm=False)
+
+        assert llm.base_url == f"http://127.0.0.1:{port}/v1"
+        with Client(f"127.0.0.1:{grpc_port}", api_key="mine", model="b") as client:
+            assert client.model_info().name == "a"
+
+
+def test_parameters_may_be_a_dict_or_keywords_and_a_url_says_what_to_write(mesh):
+    expected = mesh.client.generate("a", greedy(5)).token_ids
+    given = {"temperature": 0, "ignore_eos": True}
+    assert mesh.client.generate("a", given | {"max_tokens": 5}).token_ids == expected
+    assert mesh.client.generate("a", greedy(9), max_tokens=5).token_ids == expected
+    assert mesh.client.chat(QUESTION, structured_outputs={"choice": ["ab"]}).text == "ab"
+    with pytest.raises(TypeError, match="max_new_tokens is not a field of SamplingParams"):
+        mesh.client.generate("a", max_new_tokens=5)
+    with pytest.raises(ValueError, match='such as "node:50051"'):
+        Client("http://node:8000/v1")
+
+
 def test_llm_takes_more_prompts_than_a_queue_holds(tied_model):
     many = [[number % 300, number // 300] for number in range(4400)]
     with LLM(tied_model, threads_per_rank=1) as llm:
@@ -150,8 +189,12 @@ def test_llm_takes_more_prompts_than_a_queue_holds(tied_model):
 def test_llm_names_why_it_cannot_start(tied_model, tmp_path):
     with pytest.raises(ShardmeshError, match=r"config\.json"):
         LLM(tmp_path)
-    with pytest.raises(ShardmeshError, match="--colour"):
-        LLM(tied_model, colour="red")
+    with pytest.raises(ShardmeshError) as refusal:
+        LLM(tied_model, colour="red", max_num_seqs="many")
+    assert str(refusal.value).splitlines() == [
+        "The mesh did not start: `shardmesh serve` has no flag --colour. --help lists its flags.",
+        "--max-num-seqs takes a whole number, not 'many'.",
+    ]
 
 
 def test_a_script_without_a_main_guard_opens_llm_twice_and_leaves_nothing(tied_model, tmp_path):

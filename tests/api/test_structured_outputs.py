@@ -127,7 +127,6 @@ def test_a_refusal_names_the_field_that_the_client_used(mesh, client):
         "tool_choice": {"tools": chats.TOOLS, "tool_choice": {"function": {"name": "other"}}},
         "ignore_eos": {"response_format": {"type": "json_object"}, "ignore_eos": True},
         "chat_template_kwargs": {"chat_template_kwargs": {"chat_template": "{{ 1 }}"}},
-        "reasoning_effort": {"reasoning_effort": "low"},
         "echo": {"echo": True},
     }.items():
         with pytest.raises(openai.BadRequestError) as refusal:

@@ -165,6 +165,12 @@ def test_mutual_tls_on_every_hop(tied_model, tmp_path):
         with pytest.raises(OSError):
             get_health(theirs)
 
+        options = f"--ssl-ca-certs={ours}/ca.crt", "--max-tokens=2"
+        options += f"--ssl-client-certfile={ours}/tls.crt", f"--ssl-client-keyfile={ours}/tls.key"
+        batch = "batch", "/dev/stdin", f"-o{tmp_path}/out", f"--base-url=127.0.0.1:{mesh.http_port}"
+        for command in (("chat", f"--router={mesh.grpc}"), batch):
+            assert run(*command, *options, input="a").returncode == 0
+
         status = "status", f"--scheduler={mesh.scheduler}"
         assert "is ready" in run(*status, f"--mesh-tls={ours}").stdout
         assert "--mesh-tls differs" in refusal(*status)

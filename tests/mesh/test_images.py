@@ -13,6 +13,12 @@ import pytest
 from PIL import Image
 
 from shardmesh import InvalidRequestError
+from shardmesh_router.errors import Invalid
+from shardmesh_router.processing.chat.messages import Chat
+from shardmesh_router.processing.model import Model
+from shardmesh_router.validation import validate
+from shardmesh_scheduler.served_model import describe_model
+from shardmesh_scheduler.settings import EngineSettings
 from tests.support import images
 from tests.support.downloads import downloaded
 from tests.support.images import (
@@ -104,6 +110,57 @@ def test_tiles_in_a_batch_of_chunked_prompts(tiles):
     check_together(tiles, tiles.model)
     expected = images.inputs_of(tiles.model, CHATS[1])["input_ids"][0].tolist()
     assert tiles.client.tokenize(CHATS[1]) == expected
+
+
+def test_images_in_responses_and_messages_and_in_their_tool_results(tiles):
+    def text_of(path, body, pick):
+        asked = {"temperature": 0, "ignore_eos": True, "logit_bias": BIAS}
+        status, text = tiles.http(path, body | asked)
+        assert status == 200, text
+        return pick(json.loads(text))
+
+    source = {
+        "type": "base64",
+        "media_type": "image/png",
+        "data": data_url(SQUARE).partition(",")[2],
+    }
+    image, block = (
+        {"type": "input_image", "image_url": data_url(SQUARE)},
+        {"type": "image", "source": source},
+    )
+    shown = {"role": "user", "content": [{"type": "image", "image": SQUARE}]}
+    result = {"role": "tool", "content": ""}
+    for ours, item, content in [
+        ([shown], {"role": "user", "content": [image]}, [block]),
+        (
+            [result, shown],
+            {"type": "function_call_output", "output": [image]},
+            [{"type": "tool_result", "content": [block]}],
+        ),
+    ]:
+        expected = tiles.client.chat(ours, ASK).text
+        body = {"input": [item], "max_output_tokens": 6}
+        assert (
+            text_of("/v1/responses", body, lambda x: x["output"][0])["content"][0]["text"]
+            == expected
+        )
+        body = {"messages": [{"role": "user", "content": content}], "max_tokens": 6}
+        assert text_of("/v1/messages", body, lambda x: x["content"][0]["text"]) == expected
+
+
+@pytest.mark.parametrize(
+    ("limit", "words"),
+    [
+        ('{"image": 1, "video": 0}', "1 images at most"),
+        ('{"image": {"count": 1}}', "1 images at most"),
+        ("image=0,audio=2", "--limit-mm-per-prompt allows none"),
+    ],
+)
+def test_the_operator_can_lower_the_limit_on_images(tiles, limit, words):
+    card = describe_model(str(tiles.model), EngineSettings(limit_mm_per_prompt=limit)).card
+    parts = [{"type": "image_url", "image_url": data_url(SQUARE)}] * 2
+    with pytest.raises(Invalid, match=words):
+        Model(card).images_of(validate(Chat, {"messages": [{"role": "user", "content": parts}]}))
 
 
 def test_the_prefix_cache_tells_images_apart(tiles):

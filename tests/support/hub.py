@@ -62,6 +62,7 @@ def hub_with(
         def do_GET(self):
             self.here = f"http://{self.headers['Host']}"
             last = self.path.rpartition("/")[2]
+            within = self.path.partition("/resolve/")[2].partition("/")[2]
             part = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
             part = part and (int(part[1]), int(part[2]))
             if refused := refusal(self.command, self.path):
@@ -77,10 +78,10 @@ def hub_with(
                     self.begin(file)
                 self.reply(206, xorb(content_of(file), int(last)))
             elif self.path.startswith(f"/api/models/{name}"):
-                files = [{"rfilename": file.name} for file in folder.iterdir()]
+                files = [{"rfilename": str(x.relative_to(folder))} for x in folder.rglob("*.*")]
                 self.reply(200, json.dumps({"id": name, "sha": COMMIT, "siblings": files}).encode())
-            elif self.path.startswith(f"/{name}/resolve/") and (folder / last).is_file():
-                self.resolve(last, part)
+            elif self.path.startswith(f"/{name}/resolve/") and (folder / within).is_file():
+                self.resolve(within, part)
             else:
                 self.reply(404, b"")
 

@@ -31,7 +31,7 @@ def test_a_fingerprint_follows_what_changes_answers_and_nothing_else(tied_model,
         fingerprint(tied_model, [{"a": "1", "b": "3"}]),
         fingerprint(tied_model, quantization="int8"),
         fingerprint(tied_model, dtype="float32"),
-        fingerprint(tied_model, chat_template=template),
+        fingerprint(tied_model, chat_template=str(template)),
     ]
     edit_config(model_copy, rms_norm_eps=0.1)
     found.append(fingerprint(model_copy))
@@ -55,7 +55,7 @@ def test_a_broken_template_is_refused_wherever_it_is_kept(model_copy, tmp_path):
 
     template.write_text(broken)
     require_refusal()
-    require_refusal(chat_template=shutil.move(template, tmp_path / "own.jinja"))
+    require_refusal(chat_template=str(shutil.move(template, tmp_path / "own.jinja")))
     for stored in (broken, [{"name": "default", "template": broken}]):
         (model_copy / "tokenizer_config.json").write_text(json.dumps({"chat_template": stored}))
         require_refusal()

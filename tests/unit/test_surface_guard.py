@@ -30,7 +30,7 @@ LOSSES = {
     "flags: shardmesh status, config file: watch": None,
     "flags: shardmesh: run-batch": ("cli", '"run-batch"', '"run-rows"'),
     "flags: shardmesh serve: -tp is --tensor-parallel-size": ("cli", '"-tp"', '"-t"'),
-    "flags: shardmesh serve: --swap-space=": ("cli", '"swap-space"', '"swap"'),
+    "flags: shardmesh serve: --swap-space=": ("cli", "swap-space=", "swap="),
     "flags: shardmesh serve, config file: swap-space": None,
     "flags: shardmesh serve: --dtype=half": ("scheduler", '"half"', '"halved"'),
     "routes: router /detokenize: POST": ("router", 'post("/detokenize"', 'put("/detokenize"'),
@@ -46,7 +46,7 @@ LOSSES = {
     "reports: bench --json: total_cached_tokens": ("cli", '"total_cached_tokens"', '"cached"'),
     "reports: batch results: response.status_code": ("cli", '"status_code"', '"status"'),
     "http: /tokenize request: return_token_strs": ("router", "return_token_strs", "with_strs"),
-    "http: /v1/completions request: user": ("router", '("user", ', "("),
+    "http: /v1/completions request: user": ("router", '"user", "metadata"', '"metadata"'),
     "http: /v1/completions reply: usage.total_tokens": ("router", '"total_tokens"', '"tokens"'),
     "http: /v1/chat/completions stream: choices[].stop_reason": ("router", '"stop_reason"', '"by"'),
 }

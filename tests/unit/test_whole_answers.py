@@ -4,7 +4,7 @@ import json
 import pytest
 
 from shardmesh_protos.v1.tokens_pb2 import SampledToken
-from shardmesh_router.api.openai.json_writer import as_json, fragments
+from shardmesh_router.api.http.json_writer import as_json, fragments
 from shardmesh_router.api.whole_answers import collect
 from shardmesh_router.errors import Invalid
 from shardmesh_router.pieces import Piece

@@ -16,16 +16,17 @@ from rich.progress import Progress, TextColumn
 from shardmesh._mesh import PrivateMesh
 from shardmesh_cli import flags
 from shardmesh_cli.batch.records import read_records
-from shardmesh_cli.batch.results import Results, open_results
+from shardmesh_cli.batch.results import Results, open_results, rewriting
 from shardmesh_cli.batch.rows import Defaults, rows_of
 from shardmesh_cli.batch.sender import Router, Sender
 from shardmesh_cli.extras import require_extra
 from shardmesh_common.errors import OperatorError, require_range
 from shardmesh_common.network.addresses import HTTP_PORT, LOOPBACK
 from shardmesh_common.telemetry.logs import ProgressLog
-from shardmesh_scheduler.settings import EngineSettings
+from shardmesh_scheduler.settings import EngineSettings, model_names
 
 _log = logging.getLogger(__name__)
+_OTHER_ENDINGS = {".csv", ".tsv", ".json", ".parquet", ".xlsx", ".xls", ".gz", ".zip", ".yaml"}
 
 
 def batch(
@@ -38,9 +39,13 @@ def batch(
     system: str | None = None,
     temperature: float | None = None,
     max_tokens: int | None = None,
+    prompt_column: str = "prompt",
+    retry_errors: bool = False,
     concurrency: int = 256,
     api_key: flags.ApiKey = None,
     ssl_ca_certs: flags.Authorities = None,
+    ssl_client_certfile: flags.ClientCertificate = None,
+    ssl_client_keyfile: flags.ClientKey = None,
     engine: flags.Engine = EngineSettings(),
     devices: flags.DeviceFlags = flags.DeviceFlags(),
     config: flags.Config = None,
@@ -56,7 +61,7 @@ def batch(
     base_url
         A running router's HTTP address. Default: http://127.0.0.1:8000, unless --model is given.
     model
-        Without --base-url: run this model for the batch, with the engine and worker flags.
+        Run this model for the batch. With --base-url: the model of rows that name none.
     chat
         Send each prompt as a user's message, through the chat template.
     system
@@ -65,11 +70,20 @@ def batch(
         The temperature of rows that set none.
     max_tokens
         The max_tokens of rows that set none. Default: 16, or for a chat whatever fits the context.
+    prompt_column
+        The CSV column or JSON field that has the prompts.
+    retry_errors
+        Send the rows again whose results in the output file are errors, and replace those.
     concurrency
         The most requests in flight.
     """
     require_range("--concurrency", concurrency, 1, 4096)
     flags.check_api_key(api_key)
+    identity = flags.client_identity(ssl_client_certfile, ssl_client_keyfile)
+    if (ending := output_file.suffix.lower()) in _OTHER_ENDINGS:
+        _log.warning("%s ends in %s, but results are written as JSON lines.", output_file, ending)
+    # A config file that is shared with the scheduler may have both.
+    name = [*model_names(engine.served_model_name), model or ""][0] if base_url else ""
     given = {"temperature": temperature, "max_tokens": max_tokens}
     defaults = Defaults(chat, system, {k: v for k, v in given.items() if v is not None})
     with contextlib.ExitStack() as stack:
@@ -78,19 +92,25 @@ def batch(
         except OSError as error:
             raise OperatorError(f"Cannot read {input_file}: {error.strerror}.") from None
         size = os.fstat(raw.fileno()).st_size
-        rows = rows_of(read_records(input_file, raw), defaults)
-        results = stack.enter_context(open_results(output_file.expanduser()))
+        rows = rows_of(read_records(input_file, raw, prompt_column), defaults, name)
+        results = stack.enter_context(open_results(path := output_file.expanduser()))
+        if retry_errors and path.is_file():
+            rows, results = results.with_kept(rows), stack.enter_context(rewriting(path))
         results.skip_done(rows)
         if results.written:
             _log.info("%s already has %d result(s).", output_file, results.written)
-        if first := next(rows, None):
+        while (first := next(rows, None)) and first.kept:  # perhaps no mesh is needed
+            results.write(first, 0, {})
+        if first:
             if model and not base_url:
                 require_extra("server")
                 arguments = [*flags.as_arguments(engine), *flags.as_arguments(devices)]
                 mesh = PrivateMesh([f"--model={model}", *arguments])
                 stack.callback(mesh.close)
-                base_url, api_key = str(mesh.http), mesh.api_key
-            router = Router(base_url or f"{LOOPBACK}:{HTTP_PORT}", api_key, ssl_ca_certs)
+                base_url, api_key, identity = str(mesh.http), mesh.api_key, None
+            router = Router(base_url or f"{LOOPBACK}:{HTTP_PORT}", api_key, ssl_ca_certs, identity)
+            if name:
+                router.require_model(name)
             show = stack.enter_context(_progress(results, _count_lines(input_file) if size else 0))
             for row, reply in Sender(router, concurrency).replies(itertools.chain([first], rows)):
                 results.write(row, *reply)

@@ -35,7 +35,23 @@ class Record(NamedTuple):
 Line = tuple[int, str]
 
 
-def read_records(file: Path, raw: io.BufferedReader) -> Iterator[Record]:
+def read_records(file: Path, raw: io.BufferedReader, column: str = "prompt") -> Iterator[Record]:
+    """A record's `column` is its prompt."""
+    records = _records(file, raw, column := _plain_name(column))
+    return records if column == "prompt" else (_with_prompt(one, column) for one in records)
+
+
+def _with_prompt(record: Record, column: str) -> Record:
+    fields = dict(record.fields)
+    if record.fault:
+        return record
+    if column not in fields:
+        return record._replace(fault=f"It has no {column}, which --prompt-column names.")
+    fields["prompt"] = fields.pop(column)
+    return record._replace(fields=fields)
+
+
+def _records(file: Path, raw: io.BufferedReader, column: str) -> Iterator[Record]:
     """The format is that of the file's suffix, or else of its first line."""
     start = raw.peek(4)
     for magic, kind in _OTHER_FORMATS.items():
@@ -53,7 +69,7 @@ def read_records(file: Path, raw: io.BufferedReader) -> Iterator[Record]:
     lines = itertools.chain([first], numbered)
     suffix, opening = file.suffix.lower(), first[1].strip()
     if suffix in (".csv", ".tsv"):
-        return _table(file, lines)
+        return _table(file, lines, column)
     is_json = suffix in (".jsonl", ".ndjson", ".json")
     if is_json and (opening.startswith("[") or opening == "{"):
         raise OperatorError(f"{file} must have one JSON object on each line. `jq -c` writes those.")
@@ -98,9 +114,9 @@ def _plain_name(name: str) -> str:
     return "_".join(name.lower().replace("-", " ").split())
 
 
-def _table(file: Path, lines: Iterator[Line]) -> Iterator[Record]:
+def _table(file: Path, lines: Iterator[Line], column: str) -> Iterator[Record]:
     for skipped, (number, text) in enumerate(itertools.islice(lines, _HEADER_WITHIN)):
-        readings = [(_header(text, separator), separator) for separator in _SEPARATORS]
+        readings = [(_header(text, separator, column), separator) for separator in _SEPARATORS]
         names, separator = max(readings, key=lambda one: len(one[0]))
         if not names:
             continue
@@ -111,13 +127,15 @@ def _table(file: Path, lines: Iterator[Line]) -> Iterator[Record]:
         # With one column, a spreadsheet may leave a prompt's commas unquoted.
         separator = separator if len(names) > 1 else _NO_SEPARATOR
         return _rows(lines, names, separator, number, is_spaced=f"{separator} " in text)
-    raise OperatorError(f"{file} needs a header line with a column named prompt.")
+    raise OperatorError(
+        f"{file} needs a header line with a column named {column}. --prompt-column names another."
+    )
 
 
-def _header(text: str, separator: str) -> list[str]:
+def _header(text: str, separator: str, column: str) -> list[str]:
     cells = next(csv.reader([text[:65536].strip("\n")], delimiter=separator, skipinitialspace=True))
     names = list(map(_plain_name, cells))
-    return names if "prompt" in names else []
+    return names if column in names else []
 
 
 def _rows(

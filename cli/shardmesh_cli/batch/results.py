@@ -6,6 +6,7 @@ Its whole lines are all the state there is, so a run that is killed at any momen
 import contextlib
 import json
 import os
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -34,11 +35,22 @@ class Results:
                 elif line.strip():
                     self._count(self._matching(line, next(rows, None)))
 
+    def with_kept(self, rows: Iterator[Row]) -> Iterator[Row]:
+        """The rows, each with its result if that is no error. A failed row may have been edited."""
+        with self._path.open("rb") as earlier:
+            for line in earlier:
+                if line.strip() and line.endswith(b"\n"):
+                    result = self._matching(line, row := next(rows, None), or_error=True)
+                    self._count(result)
+                    assert row
+                    yield row._replace(kept=None if result.get("error") else result)
+        yield from rows
+
     def write(self, row: Row, status: int, reply: Any) -> None:
         """`status` is 0 for a row that was not sent."""
         error = reply.get("error")
         response = {"status_code": status, "request_id": reply.get("id", ""), "body": reply}
-        result = {
+        result = row.kept or {
             "id": row.id,
             "custom_id": row.custom_id,
             "response": response if status else None,
@@ -56,14 +68,24 @@ class Results:
             raise OperatorError(f"Cannot write {self._path}: {fault.strerror}. {fix}") from None
         self._count(result)
 
+    def replace(self, path: Path) -> None:
+        try:
+            os.fsync(self._file.fileno())
+            shutil.copymode(path, self._path)
+            self._path.replace(path)
+        except OSError as error:
+            raise OperatorError(f"Cannot move {self._path} to {path}: {error.strerror}.") from None
+
     def _count(self, result: Json) -> None:
         self.written += 1
         self.failed += bool(result.get("error"))
 
-    def _matching(self, line: bytes, row: Row | None) -> Json:
+    def _matching(self, line: bytes, row: Row | None, *, or_error: bool = False) -> Json:
         with contextlib.suppress(ValueError, RecursionError):
-            if isinstance(result := json.loads(line), dict) and row and result.get("id") == row.id:
-                return result
+            if isinstance(result := json.loads(line), dict) and row:
+                is_failed = or_error and line.startswith(_LINE_START) and result.get("error")
+                if is_failed or result.get("id") == row.id:
+                    return result
         raise OperatorError(
             f"Result {self.written + 1} in {self._path} comes from another input or other flags. "
             "Delete the file to start over, or name another output file with -o."
@@ -83,6 +105,20 @@ def open_results(path: Path) -> Iterator[Results]:
     finally:
         with contextlib.suppress(OSError):  # a write that failed has been reported
             file.close()
+
+
+@contextlib.contextmanager
+def rewriting(path: Path) -> Iterator[Results]:
+    """A file beside it that replaces it once complete. Until then, both can be resumed."""
+    path = path.resolve()
+    with open_results(new := path.with_name(f"{path.name}.retry")) as results:
+        try:
+            yield results
+        except OperatorError:
+            if not new.stat().st_size:
+                new.unlink()
+            raise
+        results.replace(path)
 
 
 def _lock(file: BinaryIO, path: Path) -> None:

@@ -19,7 +19,7 @@ _PASSED_ON = {
     *ChatOptions.__optional_keys__,
     *("model", "prompt", "messages", "max_completion_tokens", "top_logprobs", "response_format"),
 }
-_TEXT_FIELDS = {"model", "prompt", "stop", "cache_salt"}
+_TEXT_FIELDS = {"model", "prompt", "stop", "cache_salt", "chat_template", "reasoning_effort"}
 _MAX_NOTICES = 20
 
 Json = dict[str, Any]
@@ -40,10 +40,13 @@ class Row(NamedTuple):
     path: str = ""
     body: Json | None = None
     fault: str = ""
+    kept: Json | None = None  # its earlier result, which stands
 
 
-def rows_of(records: Iterable[Record], defaults: Defaults) -> Iterator[Row]:
+def rows_of(records: Iterable[Record], defaults: Defaults, model: str = "") -> Iterator[Row]:
+    """`model` is for rows that name none. It is no part of their ids."""
     noticed: set[str] = set()
+    named = {"model": model} if model else {}
     for index, record in enumerate(records, 1):
         fields = {name: value for name, value in record.fields.items() if value is not None}
         given = fields.get("custom_id", fields.get("id", index))
@@ -58,7 +61,7 @@ def rows_of(records: Iterable[Record], defaults: Defaults) -> Iterator[Row]:
             else:
                 _notice_unused(fields, noticed)
                 path, body = _plain_request(fields, defaults)
-            yield Row(id, custom_id, record.line, path, defaults.params | body)
+            yield Row(id, custom_id, record.line, path, named | defaults.params | body)
         except ValueError as error:
             yield Row(id, custom_id, record.line, fault=str(error))
 

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import quote, urlsplit
 
 from shardmesh_cli.batch.rows import Json, Row
 from shardmesh_common.errors import OperatorError
@@ -31,9 +31,16 @@ Reply = tuple[int, Any]
 
 
 class Router:
-    def __init__(self, url: str, api_key: str | None, authorities: Path | None) -> None:
+    def __init__(
+        self,
+        url: str,
+        api_key: str | None,
+        authorities: Path | None,
+        identity: tuple[Path, Path] | None = None,
+    ) -> None:
         try:
-            parts = urlsplit(url.strip() if "//" in url else f"http://{url.strip()}")
+            scheme = "https" if identity else "http"
+            parts = urlsplit(url.strip() if "//" in url else f"{scheme}://{url.strip()}")
             self._address = parts.hostname or "", parts.port
         except ValueError:
             parts = urlsplit("")
@@ -44,6 +51,16 @@ class Router:
             self._tls = ssl.create_default_context(cafile=authorities) if is_secure else None
         except OSError as error:
             raise OperatorError(f"--ssl-ca-certs {authorities}: {error.strerror}.") from None
+        if identity:
+            if not self._tls:
+                raise OperatorError("--ssl-client-certfile needs a --base-url with https://.")
+            try:
+                self._tls.load_cert_chain(*identity, password="")
+            except OSError as error:
+                raise OperatorError(
+                    f"Cannot use {identity[0]} with the key in {identity[1]}: {error.strerror}. "
+                    "Give a matching pair in PEM, with no password."
+                ) from None
         self.name = parts.netloc.rpartition("@")[2]
         self._prefix = parts.path.rstrip("/").removesuffix("/v1")
         self._headers = {"Content-Type": "application/json"}
@@ -67,6 +84,13 @@ class Router:
         except (*_BROKEN, ValueError) as error:
             connection.close()
             return 0, _failure(f"No router answers at {self.name}: {error}.", "unavailable")
+
+    def require_model(self, name: str) -> None:
+        """Or every row would get the same error."""
+        with contextlib.closing(self.connect(_HEALTH_SECONDS)) as connection:
+            reply = self.ask(connection, f"/v1/models/{quote(name)}", None)
+        if reply[0] == 404:
+            raise OperatorError(f"{self.name} does not serve {name}. {_reason(reply)}")
 
     def health(self) -> Reply:
         with contextlib.closing(self.connect(_HEALTH_SECONDS)) as connection:
@@ -128,6 +152,8 @@ class Sender:
 
     def _send(self, connection: http.client.HTTPConnection, row: Row) -> Reply:
         """A row gets an error only if it is to blame, or was there at every one of many faults."""
+        if row.kept:
+            return 0, {}
         if row.fault:
             return 0, _failure(row.fault, "invalid_request_error")
         faults, give_up_at = 0, time.monotonic() + _OUTAGE_SECONDS

@@ -10,7 +10,7 @@ from shardmesh_cli import flags
 from shardmesh_cli.bench.traffic import Request
 from shardmesh_common.errors import OperatorError, require_range
 from shardmesh_common.network.addresses import GRPC_PORT, HTTP_PORT, LOOPBACK, Address
-from shardmesh_scheduler.settings import EngineSettings
+from shardmesh_scheduler.settings import EngineSettings, model_names
 
 FIRST_CONTACT_SECONDS = 10
 _BACKENDS = {"openai": "openai", "vllm": "openai", "openai-chat": "openai-chat", "grpc": "grpc"}
@@ -68,6 +68,11 @@ class EndpointFlags:
     """The sampling temperature. 0 is greedy."""
     ignore_eos: bool = True
     """Ask the server to ignore end-of-text tokens. Turn it off if the server refuses that."""
+
+    @property
+    def model_name(self) -> str:
+        """A config file that is shared with the scheduler may have several."""
+        return [*model_names(self.served_model_name), self.model][0]
 
     def check(self) -> None:
         flags.check_api_key(self.api_key)

@@ -41,7 +41,7 @@ class _Router:
 async def connected(flags: EndpointFlags) -> AsyncIterator[Endpoint]:
     async with AsyncClient(
         flags.grpc_address(),
-        model=flags.served_model_name or flags.model,
+        model=flags.model_name,
         api_key=flags.api_key,
         tls=flags.ssl_ca_certs or flags.tls,
         max_retries=0,  # a refusal is a result

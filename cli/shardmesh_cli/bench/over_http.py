@@ -33,7 +33,7 @@ class _Server:
         self._root = str(url).rstrip("/").removesuffix("/v1")
         route = flags.endpoint or ("v1/chat/completions" if self._is_chat else "v1/completions")
         self.name = f"{self._root}/{route.lstrip('/')}"
-        self.model = flags.served_model_name or flags.model
+        self.model = flags.model_name
         takes_ids = not (self._is_chat or flags.text_prompts)
         self.vocab_size = flags.vocab_size or _SMALLEST_VOCABULARY if takes_ids else None
 

@@ -7,6 +7,7 @@ import sys
 from shardmesh import Client, InvalidRequestError, SamplingParams
 from shardmesh_cli import flags
 from shardmesh_common.network.addresses import GRPC_PORT, LOOPBACK, Address
+from shardmesh_scheduler.settings import model_names
 
 _TERMINAL_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -21,6 +22,8 @@ def chat(
     api_key: flags.ApiKey = None,
     tls: bool = False,
     ssl_ca_certs: flags.Authorities = None,
+    ssl_client_certfile: flags.ClientCertificate = None,
+    ssl_client_keyfile: flags.ClientKey = None,
     config: flags.Config = None,
 ) -> None:
     """Talk to the served model, a line at a time. Ctrl-C cuts an answer short, Ctrl-D leaves.
@@ -38,7 +41,7 @@ def chat(
     served_model_name
         Which model to ask, if the router has several.
     tls
-        Connect to the router over TLS. --ssl-ca-certs implies it.
+        Connect to the router over TLS. --ssl-ca-certs and a client certificate imply it.
     """
     params = SamplingParams(temperature=temperature, max_tokens=max_tokens)
     messages = [{"role": "system", "content": system}] if system else []
@@ -46,7 +49,11 @@ def chat(
     flags.check_api_key(api_key)
     address = str(Address.parse(router, "--router"))
     with Client(
-        address, model=served_model_name, api_key=api_key, tls=ssl_ca_certs or tls
+        address,
+        model=next(iter(model_names(served_model_name)), ""),
+        api_key=api_key,
+        tls=ssl_ca_certs or tls,
+        tls_identity=flags.client_identity(ssl_client_certfile, ssl_client_keyfile),
     ) as client:
         model = client.model_info(timeout=10)
         if interactive:

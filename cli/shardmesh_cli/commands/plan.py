@@ -34,14 +34,13 @@ def plan(
         The memory of each rank's device, such as 80GiB. Default: read from this host.
     """
     require_extra("scheduler")
-    from shardmesh_models.checkpoints.sources import find_small_files, stored_dtype
-    from shardmesh_scheduler.served_model import checked_model, draft_source, read_config
+    from shardmesh_models.checkpoints.sources import stored_dtype
+    from shardmesh_scheduler.served_model import checked_model, draft_source, find_model
 
     engine.check()
     count, each = engine.data_parallel_size * engine.group_size, engine.group_size
     devices = _devices(device, device_memory, count)
-    source = find_small_files(model, engine.revision)
-    model_config = read_config(source)
+    source, model_config = find_model(model, engine)
     if source.file_names and all(name.endswith("config.json") for name in source.file_names):
         model_config.setdefault(PROCESSOR_KEY, {})  # the whole model will take images
     if isinstance(architecture := checked_model(model_config, engine), Fallback):

@@ -63,8 +63,7 @@ def ray(
         The scheduler's port, on this node's address in the cluster.
     """
     require_extra("ray")
-    for group in (engine, devices, ports):
-        group.check()
+    flags.check_all(engine, devices, ports)
     require_range("--placement-timeout", placement_timeout, 0, 86_400)
     require_range("--fault-timeout", fault_timeout, 1, 86_400)
     use_mesh_tls(mesh_tls)

@@ -35,9 +35,7 @@ def serve(
         The scheduler's port, always on loopback.
     """
     require_extra("server")
-    engine.check()
-    devices.check()
-    ports.check()
+    flags.check_all(engine, devices, ports)
     scheduler = Address.parse(f"{LOOPBACK}:{scheduler_port}", "--scheduler-port")
     ranks = f"--ranks={engine.group_size * engine.data_parallel_size}"
     services = {

@@ -137,7 +137,7 @@ def router(
     use_mesh_tls(mesh_tls)
     with gc_paused():
         from shardmesh_router.api.access import Access
-        from shardmesh_router.api.openai.app import create_app
+        from shardmesh_router.api.http.app import create_app
         from shardmesh_router.engine import Engine
         from shardmesh_router.routing.cells import Cells
         from shardmesh_router.service import run_router
@@ -146,7 +146,8 @@ def router(
     ports.check()
     addresses = parse_schedulers(scheduler or [flags.DEFAULT_SCHEDULER])
     cells = Cells(addresses, read_token(mesh_token_file))
-    engine = Engine(cells, ports.recovery_timeout, ports.image_hosts())
+    trusts = ports.trust_request_chat_template
+    engine = Engine(cells, ports.recovery_timeout, ports.image_hosts(), trusts_templates=trusts)
     tls = ports.ssl_certfile, ports.ssl_keyfile, ports.ssl_client_ca
     access = Access(ports.api_keys(), ports.origins(), *tls)
     if not ports.log_requests:

@@ -35,6 +35,7 @@ from shardmesh_models.specs.architecture import Architecture
 
 _log = logging.getLogger(__name__)
 _HUB_TIMEOUT_SECONDS = 10
+_USUAL_CACHE = constants.HF_HUB_CACHE
 _RETRY_SECONDS_WITH_CACHE = 10
 # At the hub's own 10 MB, a slow link would seem to stand still for minutes.
 constants.DOWNLOAD_CHUNK_SIZE = 2**18
@@ -51,6 +52,7 @@ TOKENIZER_FILES = (
     "merges.txt",
     "chat_template.jinja",
     "chat_template.json",
+    "additional_chat_templates/tool_use.jinja",
 )
 _SMALL_FILES = (
     *TOKENIZER_FILES,
@@ -70,6 +72,11 @@ class Source:
     folder: Path  # holds at least the small files
     # Also those that are not downloaded. None if only the cache could be asked.
     file_names: list[str] | None
+
+
+def use_cache(folder: str | None) -> None:
+    """Where this process keeps the hub's files from now on. None is the hub's own choice."""
+    constants.HF_HUB_CACHE = os.path.expanduser(folder) if folder else _USUAL_CACHE
 
 
 def find_small_files(name: str, revision: str | None, main_file: str = "config.json") -> Source:
@@ -112,7 +119,8 @@ def _from_hub(name: str, revision: str | None, retry_seconds: float) -> Source:
         raise ModelError(f"{name} has neither a config.json nor a tokenizer. Choose another model.")
     for file in small:
         # Asking first by the revision's name lets the cache answer for it when the hub cannot.
-        folder = retrying(functools.partial(_download, name, revision, file), retry_seconds).parent
+        path = retrying(functools.partial(_download, name, revision, file), retry_seconds)
+        folder = path.parents[file.count("/")]
         revision = folder.name
     return Source(name, folder.name, folder, names)
 
@@ -121,7 +129,8 @@ def _listing(name: str, revision: str | None, retry_seconds: float) -> list[str]
     info = retrying(
         lambda: model_info(name, revision=revision, timeout=_HUB_TIMEOUT_SECONDS), retry_seconds
     )
-    return [file.rfilename for file in info.siblings or [] if "/" not in file.rfilename]
+    names = [file.rfilename for file in info.siblings or []]
+    return [name for name in names if "/" not in name or name in TOKENIZER_FILES]
 
 
 def find_checkpoint(name: str, commit: str) -> list[str]:

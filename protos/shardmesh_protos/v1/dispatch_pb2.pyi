@@ -334,6 +334,10 @@ class ModelCard(_message.Message):
     TOOL_CALL_PARSER_FIELD_NUMBER: _builtins.int
     REASONING_PARSER_FIELD_NUMBER: _builtins.int
     IMAGES_FIELD_NUMBER: _builtins.int
+    ALIASES_FIELD_NUMBER: _builtins.int
+    CHAT_TEMPLATE_KWARGS_FIELD_NUMBER: _builtins.int
+    MAX_LOGPROBS_FIELD_NUMBER: _builtins.int
+    MAX_NEW_TOKENS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The name that clients use."""
     vocab_size: _builtins.int
@@ -346,6 +350,12 @@ class ModelCard(_message.Message):
     """The operator's --tool-call-parser."""
     reasoning_parser: _builtins.str
     """The operator's --reasoning-parser."""
+    chat_template_kwargs: _builtins.str
+    """The operator's --default-chat-template-kwargs, as JSON."""
+    max_logprobs: _builtins.int
+    """The operator's --max-logprobs."""
+    max_new_tokens: _builtins.int
+    """No answer is longer, if the operator has said so. Otherwise 0."""
     @_builtins.property
     def eos_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The end-of-text ids of the config and the generation config."""
@@ -362,6 +372,10 @@ class ModelCard(_message.Message):
     def images(self) -> Global___VisionCard:
         """Set if the checkpoint has a vision encoder."""
 
+    @_builtins.property
+    def aliases(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """More names that clients may use."""
+
     def __init__(
         self,
         *,
@@ -375,17 +389,25 @@ class ModelCard(_message.Message):
         tool_call_parser: _builtins.str = ...,
         reasoning_parser: _builtins.str = ...,
         images: Global___VisionCard | None = ...,
+        aliases: _abc.Iterable[_builtins.str] | None = ...,
+        chat_template_kwargs: _builtins.str = ...,
+        max_logprobs: _builtins.int | None = ...,
+        max_new_tokens: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_chat_template", b"_chat_template", "_seed", b"_seed", "chat_template", b"chat_template", "images", b"images", "seed", b"seed"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_chat_template", b"_chat_template", "_max_logprobs", b"_max_logprobs", "_seed", b"_seed", "chat_template", b"chat_template", "images", b"images", "max_logprobs", b"max_logprobs", "seed", b"seed"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_chat_template", b"_chat_template", "_seed", b"_seed", "chat_template", b"chat_template", "eos_token_ids", b"eos_token_ids", "files", b"files", "images", b"images", "name", b"name", "reasoning_parser", b"reasoning_parser", "sampling_defaults", b"sampling_defaults", "seed", b"seed", "tool_call_parser", b"tool_call_parser", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_chat_template", b"_chat_template", "_max_logprobs", b"_max_logprobs", "_seed", b"_seed", "aliases", b"aliases", "chat_template", b"chat_template", "chat_template_kwargs", b"chat_template_kwargs", "eos_token_ids", b"eos_token_ids", "files", b"files", "images", b"images", "max_logprobs", b"max_logprobs", "max_new_tokens", b"max_new_tokens", "name", b"name", "reasoning_parser", b"reasoning_parser", "sampling_defaults", b"sampling_defaults", "seed", b"seed", "tool_call_parser", b"tool_call_parser", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__chat_template: _TypeAlias = _typing.Literal["chat_template"]  # noqa: Y015
     _WhichOneofArgType__chat_template: _TypeAlias = _typing.Literal["_chat_template", b"_chat_template"]  # noqa: Y015
+    _WhichOneofReturnType__max_logprobs: _TypeAlias = _typing.Literal["max_logprobs"]  # noqa: Y015
+    _WhichOneofArgType__max_logprobs: _TypeAlias = _typing.Literal["_max_logprobs", b"_max_logprobs"]  # noqa: Y015
     _WhichOneofReturnType__seed: _TypeAlias = _typing.Literal["seed"]  # noqa: Y015
     _WhichOneofArgType__seed: _TypeAlias = _typing.Literal["_seed", b"_seed"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__chat_template) -> _WhichOneofReturnType__chat_template | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__max_logprobs) -> _WhichOneofReturnType__max_logprobs | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__seed) -> _WhichOneofReturnType__seed | None: ...
 

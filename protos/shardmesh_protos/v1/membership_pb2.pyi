@@ -450,6 +450,7 @@ class ModelSource(_message.Message):
     SHARDS_FIELD_NUMBER: _builtins.int
     DRAFT_FIELD_NUMBER: _builtins.int
     STAGE_LAYERS_FIELD_NUMBER: _builtins.int
+    DOWNLOAD_FOLDER_FIELD_NUMBER: _builtins.int
     location: _builtins.str
     """A hub name, or the absolute path of a folder."""
     commit: _builtins.str
@@ -460,6 +461,8 @@ class ModelSource(_message.Message):
     """Ranks make up random weights, so there are no files to find."""
     shards: _builtins.int
     """The --tensor-parallel-size."""
+    download_folder: _builtins.str
+    """The --download-dir, if there is one."""
     @_builtins.property
     def checkpoint_files(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The hub's files of weights, or their index. Empty if the scheduler could not list them."""
@@ -483,10 +486,11 @@ class ModelSource(_message.Message):
         shards: _builtins.int = ...,
         draft: Global___ModelSource | None = ...,
         stage_layers: _abc.Iterable[_builtins.int] | None = ...,
+        download_folder: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["draft", b"draft"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoint_files", b"checkpoint_files", "commit", b"commit", "config_json", b"config_json", "draft", b"draft", "dummy_weights", b"dummy_weights", "location", b"location", "shards", b"shards", "stage_layers", b"stage_layers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoint_files", b"checkpoint_files", "commit", b"commit", "config_json", b"config_json", "download_folder", b"download_folder", "draft", b"draft", "dummy_weights", b"dummy_weights", "location", b"location", "shards", b"shards", "stage_layers", b"stage_layers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

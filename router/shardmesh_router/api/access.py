@@ -26,12 +26,12 @@ class Access:
         """A number for the caller's key, which every router gives alike."""
         if not self.api_keys:
             return 0
-        scheme, _, given = headers.get("authorization", "").partition(" ")
-        digest = _digest(given.strip())  # so that not even a key's length shows in the time taken
-        matches = sum(hmac.compare_digest(digest, _digest(key)) for key in self.api_keys)
-        if not matches or scheme.lower() != "bearer":
-            raise Unauthenticated("The API key is missing or wrong. Send it as a bearer token.")
-        return int.from_bytes(digest[:4])
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        for given in (token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")):
+            digest = _digest(given.strip())  # so that not even a key's length shows in the time
+            if sum(hmac.compare_digest(digest, _digest(key)) for key in self.api_keys):
+                return int.from_bytes(digest[:4])
+        raise Unauthenticated("The API key is missing or wrong. Send it as a bearer token.")
 
     def grpc_credentials(self) -> grpc.ServerCredentials | None:
         if not self.certificate:

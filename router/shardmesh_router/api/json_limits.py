@@ -30,6 +30,11 @@ def shared_limits() -> Iterator[None]:
 
 def parse_json(data: bytes) -> Any:
     """Raises ValueError."""
+    count_parts(data)
+    return pydantic_core.from_json(data)
+
+
+def count_parts(data: bytes) -> None:
     used = _used.get(Counter())
     unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
     used["strings"] += unescaped.count(b'"') // 2
@@ -42,4 +47,3 @@ def parse_json(data: bytes) -> Any:
     used["values"] += structure.count(b",")
     if used["values"] > MAX_VALUES:
         raise TooManyParts(f"A request may have at most {MAX_VALUES} values")
-    return pydantic_core.from_json(data)

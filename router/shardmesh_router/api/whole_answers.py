@@ -29,6 +29,8 @@ class WholeAnswer:
             whole.logprobs.extend(piece.logprobs)
         whole.logprobs = whole.logprobs or piece.logprobs
         whole.finish_reason, whole.stop_reason = piece.finish_reason, piece.stop_reason
+        whole.progress, whole.reasoning_tokens = piece.progress, piece.reasoning_tokens
+        whole.token_seconds = piece.token_seconds
 
     def joined(self) -> Piece:
         return dataclasses.replace(

@@ -8,7 +8,8 @@ from shardmesh_protos.v1.dispatch_pb2 import RequestUpdate
 from shardmesh_protos.v1.inference_pb2 import FINISH_REASON_STOP
 from shardmesh_protos.v1.tokens_pb2 import ImageInput, SampledToken
 from shardmesh_router.pieces import FinishReason, Piece, Usage
-from shardmesh_router.processing.chat.markup import Markup, MarkupParser
+from shardmesh_router.processing.chat.markup import Markup
+from shardmesh_router.processing.chat.parsing.markup_parser import MarkupParser
 from shardmesh_router.processing.detokenizer import Detokenizer
 from shardmesh_router.processing.logprobs import Logprobs
 from shardmesh_router.processing.vocabulary import Vocabulary
@@ -33,9 +34,8 @@ class Answer:
         self._vocabulary = vocabulary
         self._detokenizer = Detokenizer(params.stop, keep_stop=params.include_stop_str_in_output)
         self._parser = MarkupParser(prompt.markup)
-        self._delimiters = {
-            vocabulary.added_ids.get(delimiter) for delimiter in prompt.markup.delimiters
-        }
+        self._delimiters = {*vocabulary.added_within(prompt.markup.texts).values()}
+        self._reasoning_tokens = 0
         self._tokens = 0
         self._cached_tokens = 0
 
@@ -64,17 +64,24 @@ class Answer:
             and token_id not in self._delimiters
         )
         text = detokenizer.push(
-            b"" if is_hidden else self._vocabulary.bytes_of(token_id),
+            b"" if is_hidden or not params.detokenize else self._vocabulary.bytes_of(token_id),
             last=bool(finish),
             may_stop=self._tokens >= params.min_tokens,
         )
+        reasoned = len(piece.reasoning)
         self._parser.read(text, piece, last=bool(finish or detokenizer.stopped))
+        if len(piece.reasoning) > reasoned:
+            self._reasoning_tokens = self._tokens
 
         if is_end or detokenizer.stopped or self._parser.is_done:
             self._finish(piece, "tool_calls" if self._parser.has_calls else "stop")
             piece.stop_reason = detokenizer.stopped or (token_id if is_asked_end else None)
         elif finish:
             self._finish(piece, "length")
+
+    def add_counts(self, piece: Piece) -> None:
+        piece.progress = Usage(len(self._prompt.token_ids), self._tokens, self._cached_tokens)
+        piece.reasoning_tokens = self._reasoning_tokens
 
     def _finish(self, piece: Piece, reason: FinishReason) -> None:
         piece.finish_reason = reason

@@ -4,8 +4,8 @@ from array import array
 from collections.abc import Mapping
 
 from shardmesh_protos.v1.dispatch_pb2 import Submission
-from shardmesh_protos.v1.tokens_pb2 import Sampling
-from shardmesh_router.errors import Invalid, TooLong
+from shardmesh_protos.v1.tokens_pb2 import Sampling, TokenRun
+from shardmesh_router.errors import ContextOverflow, Invalid, TooLong
 from shardmesh_router.processing.answer import Answer, EncodedPrompt
 from shardmesh_router.processing.chat.messages import Chat
 from shardmesh_router.processing.grammar.specs import GrammarSpec, grammar_spec
@@ -20,6 +20,7 @@ _LOWEST_TEMPERATURE = 1e-5
 _MAX_COPIED = 2**24
 _MAX_COPIED_IMAGE_BYTES = 64 * 2**20
 _MAX_PROMPT_LOGPROBS = 2**20
+_MAX_LOGPROBS = 20  # unless the operator has set another limit
 
 
 class Job:
@@ -27,6 +28,8 @@ class Job:
         model, self.version, context = target
         params = request.params
         defaults = {k: v for k, v in model.defaults.items() if k not in params.model_fields_set}
+        if (most := model.card.max_new_tokens) and (params.max_tokens or 0) > most:
+            defaults["max_tokens"] = most
         if params.echo and params.prompt_logprobs is None:
             defaults["prompt_logprobs"] = params.logprobs
         self.grammar_field = request.grammar_field if params.structured_outputs else "tools"
@@ -37,6 +40,7 @@ class Job:
         self._prompts: list[EncodedPrompt] = []
         self._images: list[LoadedImage] = []
         self._grammar = ""
+        self._bad_words: list[tuple[int, ...]] = []
         self._caller = caller
         self._check_params()
 
@@ -47,7 +51,12 @@ class Job:
         if self.image_bytes > _MAX_COPIED_IMAGE_BYTES:
             most = f"{_MAX_COPIED_IMAGE_BYTES >> 20} MiB"
             raise Invalid(f"n copies of the images exceed {most}. Send several requests.", "n")
-        if len(prompts) == 1 and isinstance(prompts[0], array) and not params.echo:
+        if (
+            len(prompts) == 1
+            and isinstance(prompts[0], array)
+            and not params.echo
+            and not params.bad_words
+        ):
             spec = await in_thread_if_large(self._caller, self._encode_all)
         else:
             spec = await in_thread(self._caller, self._encode_all)
@@ -71,7 +80,8 @@ class Job:
     def least_length(self) -> int:
         """The shortest context in which it would be accepted."""
         longest = max(len(prompt.token_ids) for prompt in self._prompts)
-        return longest + max(1, self.params.min_tokens, self.params.max_tokens or 0)
+        asked = 0 if self.params.stop_at_context_end else self.params.max_tokens or 0
+        return longest + max(1, self.params.min_tokens, asked)
 
     def answers(self) -> list[Answer]:
         n, vocabulary = self.params.n, self._model.vocabulary
@@ -112,10 +122,22 @@ class Job:
             raise Invalid("It is not supported for chats. Leave it out.", "echo")
         self._model.check_ids(params.stop_token_ids, "stop_token_ids")
         self._model.check_ids(params.logit_bias, "logit_bias")
+        self._model.check_ids(params.allowed_token_ids, "allowed_token_ids")
+        if params.truncate_prompt_tokens == 0:
+            raise Invalid("It must be positive, or -1 for what fits.", "truncate_prompt_tokens")
+        if params.stop and not params.detokenize:
+            raise Invalid("It needs detokenize to be true.", "stop")
+        card = self._model.card
+        most = card.max_logprobs if card.HasField("max_logprobs") else _MAX_LOGPROBS
+        asked = {request.logprobs_field: params.logprobs, "prompt_logprobs": params.prompt_logprobs}
+        for field, alternatives in asked.items():
+            if (alternatives or 0) > most:
+                raise Invalid(f"It is over the scheduler's --max-logprobs of {most}.", field)
 
     def _encode_all(self) -> GrammarSpec | None:
         """Returns the spec of its grammar, if it needs one."""
-        tokens = 0
+        tokens, spellings = 0, map(self._model.spellings, self.params.bad_words)
+        self._bad_words = sorted(set[tuple[int, ...]]().union(*spellings))
         for prompt in self._request.prompts:
             self._prompts.append(self._encode(prompt))
             tokens += len(self._prompts[-1].token_ids)
@@ -128,9 +150,14 @@ class Job:
         if isinstance(given, array):
             prompt = EncodedPrompt(given)
         else:
-            prompt = model.encode(given, self._context, params.add_special_tokens, self._images)
+            prompt = model.encode(given, self._context, params, self._images)
         if not given or not prompt.token_ids:
             raise Invalid("It is empty. Give at least one token.", field)
+        if len(prompt.token_ids) > (kept := self._kept_tokens(len(prompt.token_ids))):
+            if prompt.images:
+                raise Invalid("It cannot cut a prompt that has images.", "truncate_prompt_tokens")
+            prompt = prompt._replace(token_ids=prompt.token_ids[-kept:])
+            given = array("q")  # so that the echo is of what was kept
         if params.min_tokens > (most := self._max_tokens(len(prompt.token_ids))):
             raise TooLong(f"It is over the {most} tokens that the answer may have.", "min_tokens")
         model.check_ids(prompt.token_ids, field)
@@ -140,11 +167,17 @@ class Job:
             echo=given if isinstance(given, str) else model.decode(prompt.token_ids)
         )
 
+    def _kept_tokens(self, prompt_tokens: int) -> int:
+        if (most := self.params.truncate_prompt_tokens) == -1:
+            return max(1, self._context - max(1, self.params.max_tokens or 0))
+        return most or prompt_tokens
+
     def _check_size(self, prompt_tokens: int) -> None:
         params, fix = self.params, "Send several requests."
-        each = len(self._grammar) + len(params.logit_bias)
+        each = len(self._grammar) + len(params.logit_bias) + len(params.allowed_token_ids)
+        each += sum(map(len, self._bad_words))
         if params.n * (prompt_tokens + each * len(self._prompts)) > _MAX_COPIED:
-            limit = f"n copies of the prompts, logit_bias and grammar exceed {_MAX_COPIED} items."
+            limit = f"n copies of the prompts, token lists and grammar exceed {_MAX_COPIED} items."
             raise Invalid(f"{limit} {fix}", "n")
         per_token = 0 if params.prompt_logprobs is None else params.prompt_logprobs + 1
         if params.n * prompt_tokens * per_token > _MAX_PROMPT_LOGPROBS:
@@ -154,21 +187,14 @@ class Job:
     def _max_tokens(self, prompt_tokens: int) -> int:
         request, asked, room = self._request, self.params.max_tokens, self._context - prompt_tokens
         if room < (0 if asked == 0 else 1):
-            raise TooLong(
-                f"{prompt_tokens} tokens leave no room for an answer in the context of "
-                f"{self._context}. Shorten the input.",
-                request.prompt_field,
-            )
+            raise ContextOverflow(self._context, prompt_tokens, asked or 1, request.prompt_field)
         if asked is None:
             usual = max(DEFAULT_MAX_TOKENS, self.params.min_tokens)
+            room = min(room, self._model.card.max_new_tokens or room)
             return room if isinstance(request.prompts[0], Chat) else min(room, usual)
-        if asked > room:
-            raise TooLong(
-                f"A prompt of {prompt_tokens} tokens leaves room for {room} more in the context "
-                f"of {self._context}. Ask for fewer, or shorten the prompt.",
-                request.max_tokens_field,
-            )
-        return asked
+        if asked > room and not self.params.stop_at_context_end:
+            raise ContextOverflow(self._context, prompt_tokens, asked, request.max_tokens_field)
+        return min(asked, room)
 
     def _sampling(self) -> Sampling:
         params, model = self.params, self._model
@@ -187,5 +213,7 @@ class Job:
             logit_bias=params.logit_bias,
             stop_token_ids=sorted({*([] if params.ignore_eos else ends), *params.stop_token_ids}),
             min_tokens=params.min_tokens,
+            allowed_token_ids=params.allowed_token_ids,
+            bad_words=[TokenRun(token_ids=word) for word in self._bad_words],
             first_padding=model.vocabulary.size if has_padding else 0,
         )

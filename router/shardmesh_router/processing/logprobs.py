@@ -30,7 +30,7 @@ class Logprobs:
         self.text_offsets = array("I")  # characters of the text before each token
         self._bytes_of = bytes_of
         self._ranks = array("I")
-        self._widths = array("B")  # each token has itself and its alternatives in the next two
+        self._widths = array("H")  # each token has itself and its alternatives in the next two
         self._token_ids = array("I")
         self._values = array("f")
 

@@ -29,6 +29,7 @@ _KIMI_WORDS = (
     r"\s+",
 )
 _KIMI_RESERVED_TOKENS = 256
+_TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 
 
 @functools.cache
@@ -47,7 +48,8 @@ def load_tokenizer(card: ModelCard) -> Any:
         try:
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="shardmesh-tokenizer-"))
             for name, content in card.files.items():
-                Path(folder, Path(name).name).write_bytes(content)
+                if name != _TOOL_TEMPLATE:
+                    Path(folder, Path(name).name).write_bytes(content)
         except OSError as error:
             raise OperatorError(
                 f"Cannot write the tokenizer of {card.name} to a temporary folder: "
@@ -63,12 +65,18 @@ def load_tokenizer(card: ModelCard) -> Any:
                 from transformers import PreTrainedTokenizerFast
 
                 loader = PreTrainedTokenizerFast
-            return loader.from_pretrained(folder, trust_remote_code=False)
+            tokenizer = loader.from_pretrained(folder, trust_remote_code=False)
         except Exception as error:
             raise OperatorError(
                 f"Cannot load the tokenizer of {card.name}: {error} "
                 "Give the scheduler another with --tokenizer."
             ) from None
+    # From the file, transformers would drop a default template that is in tokenizer_config.json.
+    if for_tools := card.files.get(_TOOL_TEMPLATE, b"").decode():
+        others = tokenizer.chat_template or for_tools
+        others = others if isinstance(others, dict) else {"default": others}
+        tokenizer.chat_template = others | {"tool_use": for_tools}
+    return tokenizer
 
 
 def _write_kimi_tokenizer(folder: Path) -> None:

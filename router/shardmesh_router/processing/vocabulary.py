@@ -31,6 +31,16 @@ class Vocabulary:
         self._anchor = tokenizer.encode("a", add_special_tokens=False)
         self._anchor_length = len(self.decode(self._anchor))
         self._known: dict[int, bytes] = {}
+        self._within: dict[tuple[str, ...], dict[str, int]] = {}
+
+    def added_within(self, delimiters: tuple[str, ...]) -> dict[str, int]:
+        """The added tokens that they are made of. Gemma's for runs of white space do not count."""
+        if delimiters not in self._within:
+            text = "\0".join(delimiters)
+            self._within[delimiters] = {
+                token: id for token, id in self.added_ids.items() if token.strip() and token in text
+            }
+        return self._within[delimiters]
 
     def bytes_of(self, token_id: int) -> bytes:
         if token_id not in self._known:

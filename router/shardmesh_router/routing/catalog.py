@@ -56,7 +56,8 @@ class Catalog:
     def model(self, name: str) -> Model:
         if not (models := ([] if name else self.models()) or self.models(retired=True)):
             raise self.unavailable()
-        if len(found := [one for one in models if name in ("", one.card.name)]) == 1:
+        found = [one for one in models if name in ("", one.card.name)]
+        if len(found := found or [one for one in models if name in one.card.aliases][:1]) == 1:
             return found[0]
         names = ", ".join(repr(model.card.name) for model in models)
         if name:

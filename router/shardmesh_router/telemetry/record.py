@@ -121,6 +121,8 @@ class Record:
             self._finish_reasons[piece.index] = piece.finish_reason
         if piece.usage:
             self._is_complete = True
+            last = max(self._last_token_at.values(), default=self._arrived) - self._arrived
+            piece.token_seconds = self._first_token_seconds or 0, last
             self._metrics.duration.observe(time.monotonic() - self._arrived)
             cached = piece.usage.cached_tokens
             self._span.set_attribute("gen_ai.usage.cache_read.input_tokens", cached)

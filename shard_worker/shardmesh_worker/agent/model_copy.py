@@ -88,6 +88,8 @@ class ModelCopy:
             return self._local or Path(name), []
         from shardmesh_models.checkpoints import sources  # the hub's library is slow to import
 
+        sources.use_cache(self._source.download_folder)
+
         def download() -> tuple[Path, list[str]]:
             self._checkpoint_files = self._checkpoint_files or sources.find_checkpoint(name, commit)
             files = every_file = self._checkpoint_files

@@ -18,7 +18,7 @@ from shardmesh_worker.model.kv_cache import KvCache, SequenceSpan
 from shardmesh_worker.runner.batch import Batch
 from shardmesh_worker.sampling.logprobs import logprobs_of
 
-# As many as a router lets a request ask for. More would work, but warming up would not count them.
+# The default of --max-logprobs. More take little memory beside the logits.
 _ALTERNATIVES = 20
 
 

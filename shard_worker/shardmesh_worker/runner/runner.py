@@ -187,7 +187,7 @@ class Runner:
 
     def _draw(self, sequences: list[Sequence], logits: Tensor) -> Sampled:
         executor, size = self.executor, logits.shape[1]
-        if self.stage.samples:  # a grammar's mask is the only thing that a GPU's host waits for
+        if self.stage.samples:  # a GPU's host waits only for the masks of grammars and bad words
             executor.sampler.restrict({one.sampler_row: one.allowed(size) for one in sequences})
         sampled = Sampled(sequences, logits, reports=self.stage.samples)
         tokens = executor.sample(logits, [one.choice() for one in sequences])
@@ -195,4 +195,6 @@ class Runner:
         for row, sequence in enumerate(sequences):
             if sequence.grammar:
                 sequence.grammar.unread.append(functools.partial(sampled.tokens.item, row))
+            if self.stage.samples and sequence.rules.needs_tokens:
+                sequence.rules.unread.append(functools.partial(sampled.tokens.item, row))
         return sampled

@@ -17,7 +17,7 @@ from shardmesh_worker.backends.interface import Bias, Choice, Draw, Mask, Penalt
 from shardmesh_worker.model.inputs import ImageKv
 from shardmesh_worker.model.kv_cache import SequenceSpan
 from shardmesh_worker.sampling.grammars import Grammars, GrammarState
-from shardmesh_worker.sampling.masks import all_but, narrowed
+from shardmesh_worker.sampling.masks import TokenRules, narrowed
 
 
 class _Image(NamedTuple):
@@ -90,7 +90,7 @@ class Sequence:
         self._scores_prompt = sampling.HasField("prompt_logprobs")
         self._shaping = sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p
         self._noise_source = sampling.seed, sampling.choice
-        self._first_padding = sampling.first_padding
+        self.rules = TokenRules(sampling, self.tokens[self.prompt_length :])
         self._stop_tokens = tuple(sampling.stop_token_ids)
         self._shortest = self.prompt_length + sampling.min_tokens
 
@@ -140,11 +140,11 @@ class Sequence:
     def allowed(self, vocab_size: int) -> Mask | None:
         """None allows all. Waits for the mask that the grammar has started."""
         banned = self._stop_tokens if self.computed < self._shortest else ()
-        mask = all_but(vocab_size, self._first_padding, banned)
+        mask = self.rules.mask(vocab_size, banned)
         if not self.grammar or (bits := self.grammar.mask()) is None:
             return mask
         # A grammar that has nothing more to say wins over min_tokens.
-        for others in (mask, all_but(vocab_size, self._first_padding, ())):
+        for others in (mask, self.rules.mask(vocab_size, ())):
             if (both := narrowed(bits, vocab_size, others)) is not None:
                 return both
         self.grammar.fault = "no token of this model fits it here"

@@ -20,6 +20,7 @@ from shardmesh_router.validation import Json, validate
 Parsed = TypeVar("Parsed", bound=Message)
 # Copying a repeated field holds the GIL. So one that has a limit is copied only just past it.
 _MAX_COPIED = MAX_CHOICES + 1
+_REPEATED = {"stop", "stop_token_ids", "bad_words", "allowed_token_ids"}
 
 
 def parsed(kind: type[Parsed], data: bytes) -> Parsed:
@@ -40,7 +41,7 @@ def ids_of(field: Sequence[int], name: str) -> "array[int]":
 
 def request_of(request: pb.GenerateRequest) -> Request:
     given = _set_fields(request.params)
-    given |= {name: given[name][:_MAX_COPIED] for name in given.keys() & {"stop", "stop_token_ids"}}
+    given |= {name: given[name][:_MAX_COPIED] for name in given.keys() & _REPEATED}
     given["logit_bias"] = dict(islice(request.params.logit_bias.items(), _MAX_COPIED))
     if "structured_outputs" in given:
         constraint = given["structured_outputs"] = _set_fields(given["structured_outputs"])
@@ -76,6 +77,10 @@ def text_input(request: pb.GenerateRequest | pb.TokenizeRequest) -> str | Chat:
     given["tools"] = [{"function": _set_fields(tool)} for tool in chat.tools[:MAX_MESSAGES]]
     if "required_tool" in given:
         given["tool_choice"] = {"function": {"name": given.pop("required_tool")}}
+    if names := given.pop("allowed_tools", None):
+        tools = [{"function": {"name": name}} for name in names[:MAX_MESSAGES]]
+        allowed = {"mode": given.get("tool_choice"), "tools": tools}
+        given["tool_choice"] = {"type": "allowed_tools", "allowed_tools": allowed}
     with shared_limits():
         return validate(Chat, given)
 
@@ -109,6 +114,8 @@ def whole_response(id: str, model: str, answers: list[Piece], usage: Usage) -> p
     response = pb.GenerateResponse(
         id=id, model=model, usage=_usage(usage), system_fingerprint=answers[0].fingerprint
     )
+    seconds = max(answer.token_seconds for answer in answers)
+    response.first_token_seconds, response.last_token_seconds = seconds
     for answer in answers:
         _write_choice(response.choices.add(), answer)
     return response

@@ -1,1 +1,1 @@
-"""The OpenAI HTTP API."""
+"""The bodies and replies of OpenAI's completions and chat completions."""

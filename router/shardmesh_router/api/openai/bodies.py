@@ -1,7 +1,7 @@
 """The bodies of HTTP requests, and their translation into the router's request."""
 
 from array import array
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, field_validator
 
@@ -15,15 +15,15 @@ from shardmesh_router.request import (
     Request,
     StructuredOutputs,
 )
-from shardmesh_router.validation import Json, Strict
+from shardmesh_router.validation import Json, Strict, Whole, whole_as_int
 
 _IDS_AT_ONCE = 2**14  # for which the GIL is held
-TokenIds = Annotated[list[int], Field(fail_fast=True)]
+TokenIds = Annotated[list[Whole], Field(fail_fast=True)]
 
 
 class StreamOptions(Strict):
     include_usage: bool = False
-    continuous_usage_stats: Literal[False] = False
+    continuous_usage_stats: bool = False
 
 
 class JsonSchemaFormat(Strict):
@@ -38,8 +38,13 @@ class ResponseFormat(Strict):
     json_schema: JsonSchemaFormat | None = None
 
 
+RequestId = Annotated[str, Field(pattern=r"^[ -~]*$", max_length=200)]
+
+
 class Body(Params):
+    logprobs_field: ClassVar[str] = "logprobs"
     model: str = ""
+    request_id: RequestId = ""
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     response_format: ResponseFormat = ResponseFormat(type="text")
@@ -62,7 +67,8 @@ class Body(Params):
                 )
             changes["structured_outputs"] = constraint
         params = self.model_copy(update=changes)
-        return Request(self.model, prompts, params, prompt_field, limit_field, grammar_field)
+        fields = prompt_field, limit_field, grammar_field, self.logprobs_field
+        return Request(self.model, prompts, params, *fields)
 
 
 def _as_prompt(given: object) -> Prompt | None:
@@ -71,7 +77,9 @@ def _as_prompt(given: object) -> Prompt | None:
     ids = array("i")
     for start in range(0, len(given), _IDS_AT_ONCE):
         some = given[start : start + _IDS_AT_ONCE]
-        if {*map(type, some)} != {int}:
+        if (types := {*map(type, some)}) != {int} and float in types:
+            types = {*map(type, some := list(map(whole_as_int, some)))}
+        if types != {int}:
             return None
         try:
             ids.extend(some)
@@ -104,15 +112,13 @@ class ChatBody(Body, Chat):
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
     top_logprobs: Alternatives | None = None
-    reasoning_effort: str | None = None
+    logprobs_field = "top_logprobs"
 
     def request(self) -> Request:
         if self.top_logprobs and not self.logprobs:
             raise Invalid("It needs logprobs to be true.", "top_logprobs")
-        effort = {"reasoning_effort": self.reasoning_effort} if self.reasoning_effort else {}
-        chat = self.model_copy(update={"chat_template_kwargs": effort | self.chat_template_kwargs})
         return self._request(
-            [chat],
+            [self],
             "messages",
             "max_completion_tokens" if self.max_completion_tokens else "max_tokens",
             logprobs=(self.top_logprobs or 0) if self.logprobs else None,

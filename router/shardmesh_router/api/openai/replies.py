@@ -2,28 +2,24 @@
 
 import time
 import uuid
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from itertools import chain, islice
+from typing import Any
 
+from shardmesh_router.api.http.reply import Reply
 from shardmesh_router.api.openai.bodies import Body
 from shardmesh_router.pieces import Piece, ToolCall, Usage
 from shardmesh_router.processing.logprobs import Logprob, TokenLogprobs
 from shardmesh_router.validation import Json
 
 
-def error_object(message: str, kind: str, field: str | None = None, code: str = "") -> Json:
-    return {"error": {"message": message, "type": kind, "param": field, "code": code or None}}
-
-
-class Reply(ABC):
-    """The objects of one response, whole or streamed."""
-
+class ChoicesReply(Reply):
     id_prefix: str
     whole_object: str
     chunk_object: str
 
     def __init__(self, model: str, body: Body) -> None:
-        self.id = f"{self.id_prefix}-{uuid.uuid4().hex}"
+        self.id = f"{self.id_prefix}-{body.request_id or uuid.uuid4().hex}"
         self._head = {"id": self.id, "created": int(time.time()), "model": model}
         self._body = body
 
@@ -38,17 +34,19 @@ class Reply(ABC):
         chunks = []
         if "system_fingerprint" not in self._head:
             self._head["system_fingerprint"] = piece.fingerprint
-            chunks = self._opening_chunks()
+            chunks = self._opening_chunks(piece.progress._replace(completion_tokens=0))
         has_tokens = piece.logprobs or piece.prompt_logprobs or self._body.return_token_ids
         if piece.text or piece.reasoning or piece.tool_calls or piece.finish_reason or has_tokens:
             choice = self._choice(piece, self._chunk_content(piece))
-            chunks.append(self._chunk([choice]) | self._beside_choices(piece))
+            chunks.append(self._chunk([choice], piece.progress) | self._beside_choices(piece))
         if piece.usage and self._body.stream_options.include_usage:
-            chunks.append(self._chunk([]) | _usage(piece.usage))
+            chunks.append(self._chunk([], piece.usage) | _usage(piece.usage))
         return chunks
 
-    def _chunk(self, choices: list[Json]) -> Json:
-        usage = {"usage": None} if self._body.stream_options.include_usage else {}
+    def _chunk(self, choices: list[Json], so_far: Usage) -> Json:
+        options, usage = self._body.stream_options, dict[str, Any]()
+        if options.include_usage:
+            usage = _usage(so_far) if options.continuous_usage_stats else {"usage": None}
         return {**self._head, "object": self.chunk_object, "choices": choices, **usage}
 
     def _choice(self, piece: Piece, content: Json) -> Json:
@@ -70,7 +68,7 @@ class Reply(ABC):
             found["prompt_logprobs"] = chain([None], scored)
         return found
 
-    def _opening_chunks(self) -> list[Json]:
+    def _opening_chunks(self, usage: Usage) -> list[Json]:
         return []
 
     def _beside_choices(self, piece: Piece) -> Json:
@@ -86,7 +84,7 @@ class Reply(ABC):
     def _logprobs(self, piece: Piece) -> Json | None: ...
 
 
-class CompletionReply(Reply):
+class CompletionReply(ChoicesReply):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 
@@ -109,14 +107,17 @@ class CompletionReply(Reply):
         }
 
 
-class ChatReply(Reply):
+class ChatReply(ChoicesReply):
     id_prefix = "chatcmpl"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def _opening_chunks(self) -> list[Json]:
+    def _opening_chunks(self, usage: Usage) -> list[Json]:
         content = {"delta": {"role": "assistant", "content": ""}}
-        return [self._chunk([self._choice(Piece(index), content)]) for index in range(self._body.n)]
+        return [
+            self._chunk([self._choice(Piece(index), content)], usage)
+            for index in range(self._body.n)
+        ]
 
     def _beside_choices(self, piece: Piece) -> Json:
         return self._about_prompt(piece)

@@ -1,12 +1,14 @@
 """A conversation and its tools, as clients give them."""
 
+import json
 from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, ConfigDict, Field, WithJsonSchema, model_validator
+from pydantic import BeforeValidator, Field, WithJsonSchema, model_validator
 
-from shardmesh_router.validation import JsonObject, Strict, one_of
+from shardmesh_router.validation import Json, JsonObject, Replayed, Strict, one_of, refusing
 
 MAX_MESSAGES = 10_000
+MAX_TOOLS = 512
 
 ToolName = Annotated[str, Field(pattern=r"^[\w.:-]+$", max_length=128)]
 
@@ -32,21 +34,35 @@ class NamedTool(Strict):
     function: NamedFunction
 
 
-class CalledFunction(Strict):
-    ignored = Strict.ignored | {"parsed_arguments"}
+class AllowedList(Strict):
+    mode: Literal["auto", "required"] = "auto"
+    tools: list[NamedTool] = Field(min_length=1, max_length=MAX_TOOLS, fail_fast=True)
+
+
+class AllowedTools(Strict):
+    type: Literal["allowed_tools"]
+    allowed_tools: AllowedList
+
+
+def _as_text(arguments: object) -> object:
+    return json.dumps(arguments, ensure_ascii=False) if isinstance(arguments, dict) else arguments
+
+
+Arguments = Annotated[str, BeforeValidator(_as_text, json_schema_input_type=str | Json)]
+
+
+class CalledFunction(Replayed):
     name: str
-    arguments: str = ""
+    arguments: Arguments = ""
 
 
-class PastCall(Strict):
-    ignored = Strict.ignored | {"index"}
+class PastCall(Replayed):
     id: str = ""
     type: Literal["function"] = "function"
     function: CalledFunction
 
 
-class TextPart(Strict):
-    model_config = ConfigDict(extra="ignore")
+class TextPart(Replayed):
     type: Literal["text"]
     text: str
 
@@ -56,10 +72,17 @@ class ImageUrl(Strict):
     url: Annotated[str | bytes, WithJsonSchema({"type": "string"})]  # a file's bytes, over gRPC
 
 
-class ImagePart(Strict):
-    model_config = ConfigDict(extra="ignore")
+class ImagePart(Replayed):
     type: Literal["image_url"]
     image_url: ImageUrl | str
+
+
+def text_part(text: str) -> Json:
+    return {"type": "text", "text": text}
+
+
+def image_part(url: str) -> Json:
+    return {"type": "image_url", "image_url": url}
 
 
 def _without_videos(content: object) -> object:
@@ -69,8 +92,7 @@ def _without_videos(content: object) -> object:
     return content
 
 
-class Message(Strict):
-    ignored = Strict.ignored | {"parsed"}
+class Message(Replayed):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[
         str | Annotated[list[TextPart | ImagePart], Field(fail_fast=True)],
@@ -82,6 +104,8 @@ class Message(Strict):
     tool_call_id: str = ""
     reasoning: str = ""
     reasoning_content: str = ""
+    function_call: Annotated[None, refusing("Use tool_calls")] = None
+    audio: Annotated[None, refusing("Audio is not supported")] = None
 
     @model_validator(mode="after")
     def _has_content(self) -> Self:
@@ -109,12 +133,14 @@ class Message(Strict):
 
 class Chat(Strict):
     messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
-    tools: list[Tool] = Field([], max_length=512, fail_fast=True)
+    tools: list[Tool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
     tool_choice: Annotated[
-        Literal["auto", "none", "required"] | NamedTool,
-        one_of('"auto", "none", "required", or a function with its name'),
+        Literal["auto", "none", "required"] | NamedTool | AllowedTools,
+        one_of('"auto", "none", "required", a function with its name, or allowed_tools'),
     ] = "auto"
     parallel_tool_calls: bool = True
     chat_template_kwargs: JsonObject = Field({})
     continue_final_message: bool = False
     add_generation_prompt: bool | None = None
+    chat_template: str = Field("", max_length=2**18)
+    reasoning_effort: str | None = Field(None, max_length=64)

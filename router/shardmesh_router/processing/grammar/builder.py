@@ -14,9 +14,9 @@ from shardmesh_protos.v1.tokens_pb2 import GrammarVocabulary
 from shardmesh_router.bounded_cache import BoundedCache
 from shardmesh_router.errors import Invalid, Overloaded, Unavailable
 from shardmesh_router.processing.grammar.compiler import COMPILE_SECONDS
+from shardmesh_router.processing.grammar.lark import check_size
 from shardmesh_router.processing.grammar.specs import GrammarSpec
 
-_MAX_CHARS = 2**19
 _PROCESSES = 4
 _MAX_WAITING = 512
 _REMEMBERED = 128
@@ -43,8 +43,7 @@ class GrammarBuilder:
         if not self.vocabulary:
             needs = "Grammars need a model with a tokenizer.json and an end-of-text token."
             raise Invalid(f"It cannot be enforced. {needs}", field)
-        if sum(map(len, spec)) > _MAX_CHARS:
-            raise Invalid(f"Its grammar is over the limit of {_MAX_CHARS} characters.", field)
+        check_size(sum(map(len, spec)), field)
         outcome = self._outcomes.get(spec) or await self._await_compilation(spec)
         if outcome.failure:
             raise Unavailable(f"The router's grammar compiler {outcome.failure}. Try again.")

@@ -1,19 +1,20 @@
 """Describes the grammar that a request needs, in llguidance's Lark."""
 
-import json
 import re
 from typing import NamedTuple
 
+from shardmesh_router.errors import Invalid
 from shardmesh_router.processing.chat.formats import ToolCallFormat
 from shardmesh_router.processing.chat.markup import Markup
 from shardmesh_router.processing.chat.messages import Function
+from shardmesh_router.processing.grammar.arguments import ArgumentGrammar
+from shardmesh_router.processing.grammar.json_schemas import enforceable
+from shardmesh_router.processing.grammar.lark import ANY_TEXT, Rules, json_value, literal, regex
 from shardmesh_router.processing.vocabulary import Vocabulary
 from shardmesh_router.request import StructuredOutputs
-from shardmesh_router.validation import Json
 
-# Room to indent. With no bound, a small model can write white space until its tokens run out.
-_JSON_STYLE = {"whitespace_pattern": r"[ \t]{1,2}|\r?\n[ \t]{0,40}"}
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
+_LINE_BREAKS = r"/\n{1,2}/?"
 
 
 class GrammarSpec(NamedTuple):
@@ -25,15 +26,14 @@ class GrammarSpec(NamedTuple):
 def grammar_spec(
     constraint: StructuredOutputs | None, markup: Markup, vocabulary: Vocabulary
 ) -> GrammarSpec | None:
-    is_strict = any(function.strict for function in markup.functions)
-    if not constraint and not markup.must_call and not is_strict:
+    if not constraint and not markup.constrains_calls:
         return None
-    frame = _Frame(markup, vocabulary)
+    frame = _Frame(markup, Rules(vocabulary.added_within(markup.texts)))
     if markup.must_call:
         return GrammarSpec(frame.around("calls"))
     if not constraint:
         return GrammarSpec(frame.around(frame.text_or_calls()))
-    answer = "@body | calls" if markup.calls else "@body"
+    answer = frame.enclosed("@body") + " | calls" * bool(markup.calls)
     return GrammarSpec(frame.around(answer), *_body(constraint))
 
 
@@ -43,77 +43,77 @@ def _body(constraint: StructuredOutputs) -> tuple[str, str]:
     if constraint.grammar is not None:
         return "grammar", constraint.grammar
     if constraint.choice:  # as one terminal, since rules may have only 2,000 branches
-        return "lark", f"start: CHOICE\nCHOICE: {' | '.join(map(_literal, constraint.choice))}"
+        return "lark", f"start: CHOICE\nCHOICE: {' | '.join(map(literal, constraint.choice))}"
     schema = {"type": "object"} if constraint.json_object else constraint.schema_ or {}
-    return "lark", f"start: {_json(schema)}"
-
-
-def _literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
-
-
-def _json(schema: Json) -> str:
-    return f"%json {json.dumps(schema | {'x-guidance': _JSON_STYLE})}"
+    return "lark", f"start: {json_value(enforceable(schema))}"
 
 
 class _Frame:
-    def __init__(self, markup: Markup, vocabulary: Vocabulary) -> None:
+    def __init__(self, markup: Markup, rules: Rules) -> None:
         self._markup = markup
-        self._tokens = {
-            m: vocabulary.added_ids[m] for m in markup.delimiters if m in vocabulary.added_ids
-        }
-        self._rules = [r"TEXT: /(?s:.*)/"]
+        self._rules = rules
 
     def around(self, answer: str) -> str:
         """The grammar of the model's reasoning, which stays free, and then of `answer`."""
-        markup, reasoning = self._markup, ""
+        markup, rules, reasoning = self._markup, self._rules, ""
         if markup.calls:
             self._add_calls(markup.calls)
         if syntax := markup.reasoning:
-            reasoning = rf"{self._text_through(syntax.closer, 'thought')} /\n{{0,2}}/"
-            if not markup.starts_reasoning:
-                reasoning = f"({self._exactly(syntax.opener)} {reasoning})?"
-        return "\n".join([f"start: {reasoning} ({answer})", *self._rules])
+            reasoning = (
+                f"{rules.text_through(syntax.closer)} {_LINE_BREAKS * (not markup.channels)}"
+            )
+            if not markup.starts_reasoning:  # GLM starts a new line first
+                new_line = '"\\n"?' * (not markup.channels and syntax.opener in rules.tokens)
+                reasoning = f"({new_line} {rules.exactly(syntax.opener)} {reasoning})?"
+        return "\n".join([f"start: {reasoning} ({answer})", *rules.lines])
+
+    def enclosed(self, text: str) -> str:
+        markup, exactly = self._markup, self._rules.exactly
+        pairs = () if markup.starts_text else markup.around_text
+        options = [f"{exactly(opener)} {text} {exactly(closer)}" for opener, closer in pairs]
+        return " | ".join(options if options and markup.channels else [text, *options])
 
     def text_or_calls(self) -> str:
         syntax = self._markup.calls
         assert syntax
-        if syntax.is_opener_optional:
-            return r"/\s*[^{\s](?s:.*)/ | calls"
-        return f"TEXT | {self._text_through(syntax.opener, 'preface')} opened"
+        if syntax.bare == "first":
+            first = re.escape((syntax.start or syntax.call)[0])
+            return self.enclosed(regex(rf"\s*[^{first}{{\s](?s:.*)")) + " | calls"
+        if self._markup.channels:
+            return f"{self.enclosed(ANY_TEXT)} | calls"
+        return f"{self.enclosed(ANY_TEXT)} | {self._rules.text_through(syntax.opener)} opened"
 
     def _add_calls(self, syntax: ToolCallFormat) -> None:
-        opener = self._exactly(syntax.opener)
-        if syntax.is_opener_optional:
-            opener = f"{opener}?" if syntax.opener in self._tokens else ""
-        more = f"({self._exactly(syntax.separator)} call)*" if self._markup.may_call_many else ""
-        calls = [
-            f"{self._exactly(syntax.head(one.name))} {_arguments(one)} {self._exactly(syntax.tail)}"
-            for one in self._markup.functions
-        ]
-        start, end = self._exactly(syntax.start), self._exactly(syntax.end + syntax.closer)
-        self._rules += [
-            f"calls: {opener} opened",
-            f"opened: {start} call {more} {end}",
-            f"call: {' | '.join(calls)}",
-        ]
+        rules, more = self._rules, ""
+        # Neighbouring texts are joined. The lexer is greedy, and never goes back to a shorter one.
+        opener, ending = rules.exactly(syntax.opener), rules.exactly(syntax.end + syntax.closer)
+        if syntax.bare == "first":
+            opener = f"{opener}?" if syntax.opener in rules.tokens else ""
+            closer = f"{rules.exactly(syntax.closer)}?" if syntax.closer in rules.tokens else ""
+            ending = f"{rules.exactly(syntax.end)} {closer}"
+        calls = [self._call(syntax, function) for function in self._markup.functions]
 
-    def _exactly(self, text: str) -> str:
-        """A delimiter that is a token must be that token, as in the model's training."""
-        delimiters = "|".join(map(re.escape, self._tokens))
-        parts = re.split(f"({delimiters})", text) if delimiters else [text]
-        return " ".join(
-            f"<[{self._tokens[part]}]>" if part in self._tokens else _literal(part)
+        def call_after(text: str) -> str:
+            return rules.add(" | ".join(f"{rules.exactly(text + x)} {rest}" for x, rest in calls))
+
+        if self._markup.may_call_many and syntax.separator is not None:
+            more = f"{call_after(syntax.separator)}*"
+        opened = f"opened: {call_after(syntax.start)} {more} {ending}"
+        rules.lines += [f"calls: {opener} opened", opened]
+
+    def _call(self, syntax: ToolCallFormat, function: Function) -> tuple[str, str]:
+        """The text that it starts with, and a rule for the rest."""
+        schema = enforceable({"type": "object"} | (function.parameters or _NO_ARGUMENTS))
+        if not syntax.arguments:
+            arguments = self._rules.add(json_value(schema))
+        elif schema["type"] == "object":
+            arguments = ArgumentGrammar(self._rules, schema).of(syntax.arguments)
+        else:
+            raise Invalid("A tool's parameters must have the type object.", "tools")
+        placeholders = {"ARGUMENTS": arguments, "NUMBER": "/[0-9]{1,4}/"}
+        head, *parts = re.split("(ARGUMENTS|NUMBER)", syntax.call)
+        rest = " ".join(
+            placeholders.get(part) or self._rules.exactly(part.replace("NAME", function.name))
             for part in parts
-            if part
         )
-
-    def _text_through(self, delimiter: str, rule: str) -> str:
-        if delimiter in self._tokens:
-            return f"TEXT {self._exactly(delimiter)}"
-        self._rules.append(f"{rule}[lazy]: TEXT {_literal(delimiter)}")
-        return rule
-
-
-def _arguments(function: Function) -> str:
-    return _json({"type": "object"} | (function.parameters or _NO_ARGUMENTS))
+        return head.replace("NAME", function.name), self._rules.add(rest)

@@ -34,7 +34,8 @@ class Receiver:
         try:
             await self._read(http, client, body)
             caller = Caller(http.headers, client, len(body))
-            return await in_thread_if_large(caller, lambda: _checked(body, check)), caller
+            encoding = http.headers.get("content-encoding", "")
+            return await in_thread_if_large(caller, lambda: _checked(body, encoding, check)), caller
         finally:
             self._held[client] -= len(body)
             body.clear()  # an error's traceback would keep it
@@ -58,12 +59,15 @@ class Receiver:
             raise Invalid(f"It did not arrive whole within {ARRIVAL_SECONDS} s.", "body") from None
 
 
-def _checked(body: bytearray, check: Callable[[Any], T]) -> T:
+def _checked(body: bytearray, encoding: str, check: Callable[[Any], T]) -> T:
     with shared_limits():
         try:
             data = parse_json(bytes(body).removeprefix(codecs.BOM_UTF8))
         except TooManyParts as error:
             raise Invalid(f"{error}.", "body") from None
         except ValueError as error:
+            if encoding not in ("", "identity"):
+                named = f"Its Content-Encoding is {encoding[:40]!r}."
+                raise Invalid("Send it without compression.", "body", named) from None
             raise Invalid(f"It is not valid JSON in UTF-8: {error}.", "body") from None
         return check(data)

@@ -7,7 +7,9 @@ import fastapi
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
+from shardmesh_router.api.anthropic.bodies import CountTokensBody, MessagesBody
 from shardmesh_router.api.openai import bodies
+from shardmesh_router.api.responses.bodies import ResponsesBody
 from shardmesh_router.validation import Json
 
 _REFERENCE = "#/components/schemas/{model}"
@@ -16,6 +18,9 @@ _CHAT = [{"role": "user", "content": "Why is the sky blue?"}]
 _BODIES: dict[type[BaseModel], Json] = {
     bodies.CompletionBody: {"prompt": "The capital of France is", "max_tokens": 16},
     bodies.ChatBody: {"messages": _CHAT, "max_tokens": 64},
+    ResponsesBody: {"input": "Why is the sky blue?", "max_output_tokens": 64},
+    MessagesBody: {"messages": _CHAT, "max_tokens": 64},
+    CountTokensBody: {"messages": _CHAT},
     bodies.TokenizeTextBody: {"prompt": "The capital of France is"},
     bodies.TokenizeChatBody: {"messages": _CHAT},
     bodies.DetokenizeBody: {"tokens": [100, 101, 102]},
@@ -43,6 +48,22 @@ class ErrorReply(BaseModel):
 
 ERROR_RESPONSES: dict[int | str, dict[str, Any]] = {
     status: {"model": ErrorReply, "description": text} for status, text in _ERRORS.items()
+}
+
+
+class AnthropicError(BaseModel):
+    type: str
+    message: str
+
+
+class AnthropicErrorReply(BaseModel):
+    type: str
+    error: AnthropicError
+
+
+ANTHROPIC_ERRORS: dict[int | str, dict[str, Any]] = {
+    status: {"model": AnthropicErrorReply, "description": text.partition(" `")[0]}
+    for status, text in _ERRORS.items()
 }
 
 

@@ -4,7 +4,10 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from shardmesh_router.api.access import Access
-from shardmesh_router.api.openai.responses import error_response
+from shardmesh_router.api.anthropic.replies import MessageReply
+from shardmesh_router.api.http.reply import Reply
+from shardmesh_router.api.http.sending import error_response
+from shardmesh_router.api.responses.replies import ResponseReply
 from shardmesh_router.errors import RequestError
 from shardmesh_router.request import REQUEST_ID_HEADER, client_request_id
 from shardmesh_router.telemetry.monitoring import OPEN_PATHS, route_of
@@ -14,6 +17,14 @@ DOCS_FILES = "/docs/files"
 _OPEN_PATHS = {"/health", "/docs", "/openapi.json", *OPEN_PATHS}
 
 
+def api_of(scope: Scope) -> type[Reply]:
+    """It gives a route's errors their shape."""
+    route = route_of(scope)
+    if route.startswith("/v1/messages"):
+        return MessageReply
+    return ResponseReply if route.startswith("/v1/responses") else Reply
+
+
 def requiring_key(app: ASGIApp, access: Access) -> ASGIApp:
     async def guard(scope: Scope, receive: Receive, send: Send) -> None:
         target, route = app, route_of(scope)
@@ -21,7 +32,7 @@ def requiring_key(app: ASGIApp, access: Access) -> ASGIApp:
             if route not in _OPEN_PATHS and not route.startswith(f"{DOCS_FILES}/"):
                 access.client_of(Headers(scope=scope))
         except RequestError as error:
-            target = error_response(error)
+            target = error_response(error, api_of(scope))
         await target(scope, receive, send)
 
     return guard

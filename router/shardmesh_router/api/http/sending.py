@@ -8,37 +8,21 @@ from fastapi.responses import JSONResponse
 from starlette.types import Receive, Scope, Send
 
 from shardmesh_common.tasks import race
-from shardmesh_router.api.openai.event_stream import EventStream
-from shardmesh_router.api.openai.json_writer import as_json, fragments, in_parts
-from shardmesh_router.api.openai.replies import Reply, error_object
+from shardmesh_router.api.http.event_stream import EventStream
+from shardmesh_router.api.http.json_writer import as_json, fragments, in_parts
+from shardmesh_router.api.http.reply import Reply
 from shardmesh_router.api.whole_answers import collect
 from shardmesh_router.errors import RequestError
 from shardmesh_router.pieces import Piece, is_large
 from shardmesh_router.validation import Json
 
 Pieces = AsyncGenerator[Piece, None]
-_DONE = b"data: [DONE]\n\n"
 _JSON_HEADERS = [(b"content-type", b"application/json")]
 
 
-def error_response(error: RequestError) -> Response:
+def error_response(error: RequestError, api: type[Reply]) -> Response:
     headers = {"Retry-After": str(error.retry_seconds)} if error.retry_seconds else None
-    return JSONResponse(_described(error), error.http_status, headers)
-
-
-def _described(error: RequestError) -> Json:
-    return error_object(str(error), error.kind, error.field, error.code)
-
-
-def _as_events(events: list[Json]) -> bytes:
-    return "".join([f"data: {as_json(one)}\n\n" for one in events]).encode()
-
-
-def _event_fragments(events: list[Json]) -> Iterator[str]:
-    for event in events:
-        yield "data: "
-        yield from fragments(event)
-        yield "\n\n"
+    return JSONResponse(api.error(error), error.http_status, headers)
 
 
 class AnswerResponse(Response):
@@ -67,9 +51,10 @@ class AnswerResponse(Response):
                     await race(self._send_whole(pieces, scope, receive, send), disconnection())
         except RequestError as error:
             if events.has_started:
-                await events.write(_as_events([_described(error)]) + _DONE, more=False)
+                last = self._as_events(self._reply.failure(error))
+                await events.write(last + self._reply.ending, more=False)
             else:
-                await error_response(error)(scope, receive, send)
+                await error_response(error, type(self._reply))(scope, receive, send)
 
     async def _send_whole(self, pieces: Pieces, scope: Scope, receive: Receive, send: Send) -> None:
         answers, usage = await collect(pieces)
@@ -87,9 +72,21 @@ class AnswerResponse(Response):
             chunks = self._reply.chunks(piece)
             async with events.writing:
                 if is_large([piece]):
-                    async for part in in_parts(_event_fragments(chunks)):
+                    async for part in in_parts(self._event_fragments(chunks)):
                         await events.write(part)
                 elif chunks:
-                    await events.write(_as_events(chunks))
+                    await events.write(self._as_events(chunks))
         await events.writing.acquire()  # for good, since nothing may follow the end
-        await events.write(_DONE, more=False)
+        await events.write(self._reply.ending, more=False)
+
+    def _as_events(self, events: list[Json]) -> bytes:
+        return "".join([f"{self._start_of(one)}{as_json(one)}\n\n" for one in events]).encode()
+
+    def _event_fragments(self, events: list[Json]) -> Iterator[str]:
+        for event in events:
+            yield self._start_of(event)
+            yield from fragments(event)
+            yield "\n\n"
+
+    def _start_of(self, event: Json) -> str:
+        return f"event: {event['type']}\ndata: " if self._reply.names_events else "data: "

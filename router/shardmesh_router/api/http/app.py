@@ -1,8 +1,9 @@
 """The HTTP routes."""
 
 import asyncio
+from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import fastapi
 from fastapi.middleware.cors import CORSMiddleware
@@ -12,17 +13,26 @@ from starlette.exceptions import HTTPException
 
 from shardmesh_common.telemetry import metrics
 from shardmesh_router.api.access import Access
-from shardmesh_router.api.openai import bodies, middleware
-from shardmesh_router.api.openai.receiving import Receiver
-from shardmesh_router.api.openai.replies import ChatReply, CompletionReply, Reply, error_object
-from shardmesh_router.api.openai.responses import AnswerResponse, error_response
-from shardmesh_router.api.openai.schema import ERROR_RESPONSES, add_bodies, taking
+from shardmesh_router.api.anthropic.bodies import CountTokensBody, MessagesBody
+from shardmesh_router.api.anthropic.replies import MessageReply
+from shardmesh_router.api.http import middleware
+from shardmesh_router.api.http.receiving import Receiver
+from shardmesh_router.api.http.reply import Reply
+from shardmesh_router.api.http.schema import ANTHROPIC_ERRORS, ERROR_RESPONSES, add_bodies, taking
+from shardmesh_router.api.http.sending import AnswerResponse, error_response
+from shardmesh_router.api.openai import bodies
+from shardmesh_router.api.openai.replies import ChatReply, CompletionReply
+from shardmesh_router.api.responses.bodies import ResponsesBody
+from shardmesh_router.api.responses.replies import ResponseReply
 from shardmesh_router.engine import Engine
-from shardmesh_router.errors import Invalid, RequestError
-from shardmesh_router.request import REQUEST_ID_HEADER, Caller
+from shardmesh_router.errors import RequestError, UnknownRoute
+from shardmesh_router.processing.chat.messages import Chat
+from shardmesh_router.request import REQUEST_ID_HEADER, Request
 from shardmesh_router.telemetry.monitoring import add_monitoring
 from shardmesh_router.telemetry.record import recording_refusal
 from shardmesh_router.validation import Json, validate
+
+Body = TypeVar("Body", bodies.CompletionBody, bodies.ChatBody, ResponsesBody, MessagesBody)
 
 
 def create_app(
@@ -31,7 +41,7 @@ def create_app(
     app = FastAPIOffline(
         title="Shardmesh",
         version=metrics.version(),
-        description="Answers have the shapes of OpenAI's API.",
+        description="Answers have the shapes of OpenAI's API, or of Anthropic's.",
         redoc_url=None,
         static_url=middleware.DOCS_FILES,
         responses=ERROR_RESPONSES,
@@ -47,12 +57,16 @@ def create_app(
     add_bodies(app, needs_key=bool(access.api_keys))
 
     @app.exception_handler(RequestError)
-    async def refuse(_: fastapi.Request, error: RequestError) -> fastapi.Response:
-        return error_response(error)
+    async def refuse(http: fastapi.Request, error: RequestError) -> fastapi.Response:
+        return error_response(error, middleware.api_of(http.scope))
 
     @app.exception_handler(HTTPException)
-    async def refuse_route(_: fastapi.Request, error: HTTPException) -> fastapi.Response:
-        content = error_object(error.detail, Invalid.kind)
+    async def refuse_route(http: fastapi.Request, error: HTTPException) -> fastapi.Response:
+        refusal = UnknownRoute(error.detail)
+        if error.status_code == 404:
+            refusal = UnknownRoute(f"There is no such route. These exist: {_routes(app)}.")
+        refusal.http_status = error.status_code
+        content = middleware.api_of(http.scope).error(refusal)
         return JSONResponse(content, error.status_code, error.headers)
 
     if access.api_keys:
@@ -71,32 +85,56 @@ def create_app(
     return app
 
 
+def _routes(app: fastapi.FastAPI) -> str:
+    paths = app.openapi()["paths"]
+    return ", ".join(f"{method.upper()} {path}" for path in paths for method in paths[path])
+
+
 def _add_generation(app: fastapi.FastAPI, engine: Engine, receiver: Receiver) -> None:
-    def answer(
-        caller: Caller, body: bodies.CompletionBody | bodies.ChatBody, kind: type[Reply]
+    async def answer(
+        http: fastapi.Request, schema: type[Body], reply_to: Callable[[str, Body], Reply]
     ) -> fastapi.Response:
-        reply = kind(engine.catalog.model(body.model).card.name, body)
-        start = partial(engine.stream, body.request(), reply.id, caller)
-        return AnswerResponse(start, reply, stream=body.stream)
+        def read(data: Any) -> tuple[Body, Request]:
+            return (body := validate(schema, data)), body.request()
+
+        with recording_refusal(schema is not bodies.CompletionBody, http.headers):
+            (body, request), caller = await receiver.receive(http, read)
+            reply = reply_to(engine.catalog.model(body.model).card.name, body)
+            start = partial(engine.stream, request, reply.id, caller)
+            return AnswerResponse(start, reply, stream=body.stream)
 
     @app.post("/v1/completions", openapi_extra=taking(bodies.CompletionBody, streams=True))
     async def completions(http: fastapi.Request) -> fastapi.Response:
         """Continue one prompt or several."""
-        with recording_refusal(False, http.headers):
-            body, caller = await receiver.receive(http, partial(validate, bodies.CompletionBody))
-            return answer(caller, body, CompletionReply)
+        return await answer(http, bodies.CompletionBody, CompletionReply)
 
     @app.post("/v1/chat/completions", openapi_extra=taking(bodies.ChatBody, streams=True))
     async def chat_completions(http: fastapi.Request) -> fastapi.Response:
         """Answer a conversation."""
-        with recording_refusal(True, http.headers):
-            body, caller = await receiver.receive(http, partial(validate, bodies.ChatBody))
-            source = engine.catalog.model(body.model).template.source
-            if body.reasoning_effort and "reasoning_effort" not in source:
-                raise Invalid(
-                    "The chat template does not use it. Leave it out.", "reasoning_effort"
-                )
-            return answer(caller, body, ChatReply)
+        return await answer(http, bodies.ChatBody, ChatReply)
+
+    @app.post("/v1/responses", openapi_extra=taking(ResponsesBody, streams=True))
+    async def responses(http: fastapi.Request) -> fastapi.Response:
+        """Answer a conversation, as OpenAI's Responses API does. Nothing is stored."""
+        return await answer(http, ResponsesBody, ResponseReply)
+
+    anthropic = partial(app.post, responses=ANTHROPIC_ERRORS)
+
+    @anthropic("/v1/messages", openapi_extra=taking(MessagesBody, streams=True))
+    async def messages(http: fastapi.Request) -> fastapi.Response:
+        """Answer a conversation, as Anthropic's Messages API does."""
+        return await answer(http, MessagesBody, MessageReply)
+
+    @anthropic("/v1/messages/count_tokens", openapi_extra=taking(CountTokensBody))
+    async def count_tokens(http: fastapi.Request) -> Json:
+        """The size of the prompt that a conversation becomes."""
+
+        def read(data: Any) -> tuple[str, Chat]:
+            return (body := validate(CountTokensBody, data)).model, body.chat()
+
+        (name, chat), caller = await receiver.receive(http, read)
+        tokens = await engine.tokenize(engine.catalog.model(name), chat, None, caller)
+        return {"input_tokens": len(tokens)}
 
 
 def _tokenize_body(data: Any) -> bodies.TokenizeChatBody | bodies.TokenizeTextBody:
@@ -130,14 +168,15 @@ def _add_tokenizer(app: fastapi.FastAPI, engine: Engine, receiver: Receiver) -> 
 def _add_facts(app: fastapi.FastAPI, engine: Engine) -> None:
     @app.get("/v1/models")
     async def models() -> Json:
-        names = [served.card.name for served in engine.catalog.models()] or [""]
+        cards = [served.card for served in engine.catalog.models()]
+        names = [name for card in cards for name in (card.name, *card.aliases)] or [""]
         return {"object": "list", "data": [await model(name) for name in names]}
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Json:
         served = engine.catalog.model(name)
         return {
-            "id": served.card.name,
+            "id": name or served.card.name,
             "object": "model",
             "created": served.loaded_at,
             "owned_by": "shardmesh",

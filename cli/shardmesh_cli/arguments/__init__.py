@@ -1,0 +1,1 @@
+"""From a command line, the environment and a config file to a command's arguments."""

@@ -1,0 +1,1 @@
+"""OpenAI's Responses API, as an adapter over the router's request."""
