@@ -3,8 +3,10 @@
 import pytest
 
 from shardmesh_router.errors import Invalid
+from shardmesh_router.pieces import Piece
 from shardmesh_router.processing.chat.formats import HERMES, TOOL_CALL_PARSERS
 from shardmesh_router.processing.chat.messages import Chat
+from shardmesh_router.processing.chat.parsing.markup_parser import MarkupParser
 from shardmesh_router.validation import validate
 from tests.support import chats
 from tests.support.checkpoints import byte_level_tokenizer
@@ -141,6 +143,21 @@ def test_variables_come_from_the_request_then_its_effort_then_the_operator(rende
     assert (
         shown(reasoning_effort="none", chat_template_kwargs={"enable_thinking": 1}) == "1 none dry"
     )
+
+
+def test_no_effort_is_not_passed_to_a_template_that_refuses_it(render):
+    source = "{{ raise_exception('no') if reasoning_effort == 'none' else enable_thinking }}"
+    assert render(source, chats.QUESTION, tools=[], reasoning_effort="none")[0] == "False"
+
+
+def test_harmony_reasons_although_its_prompt_ends_as_its_reasoning_does(render):
+    source = chats.TEMPLATES["openai", 0].replace("assistant:", "<|end|><|start|>assistant")
+    prompt, markup = render(
+        "{{ reasoning_effort }}" + source, chats.QUESTION, reasoning_effort="none"
+    )
+    answer = "<|channel|>analysis<|message|>a<|end|><|start|>assistant<|channel|>final<|message|>b"
+    MarkupParser(markup).read(answer, piece := Piece(0), last=True)
+    assert (prompt[:3], piece.reasoning, piece.text) == ("low", "a", "b")
 
 
 def test_a_template_cannot_leave_its_sandbox(render):

@@ -41,7 +41,7 @@ class Template:
         self._defaults: Json = json.loads(card.chat_template_kwargs or "{}")
         if taken := self._reserved.intersection(self._defaults):
             raise OperatorError(f"--default-chat-template-kwargs must not set {min(taken)}.")
-        self._check_syntax()
+        self._accepts(self._defaults)  # which reports a syntax error
         self._reasoning = _reasoning_format(card.reasoning_parser, self.source)
         probe = Probe(
             lambda turns, tools: self._render(turns, tools, self._defaults),
@@ -50,6 +50,7 @@ class Template:
         probe.find_roles(takes_images=card.HasField("images"))
         probe.find_calls(card.tool_call_parser, tokenizer.get_added_vocab())
         self.traits, self.doubt = probe.traits, probe.doubt if self.source else ""
+        self._takes_no_effort = self._accepts({"reasoning_effort": "none"})
         self._has_channels = self.traits.calls == HARMONY or self._reasoning == HARMONY_REASONING
 
     def __call__(self, chat: Chat) -> tuple[str, Markup]:
@@ -79,15 +80,15 @@ class Template:
         options = {"add_generation_prompt": True, "chat_template": self._replacement} | options
         return str(self._tokenizer.apply_chat_template(turns, tools, tokenize=False, **options))
 
-    def _check_syntax(self) -> None:
+    def _accepts(self, variables: Json) -> bool:
         try:
-            self._render([{"role": "user", "content": "Hello"}], None, self._defaults)
+            return bool(self._render([{"role": "user", "content": "Hello"}], None, variables))
         except jinja2.TemplateSyntaxError as error:
             raise TemplateError(
                 f"The chat template has an error in line {error.lineno}: {error.message}"
             ) from None
         except Exception:  # there is none, or it wants another conversation
-            return
+            return False
 
     def _check_options(self, chat: Chat) -> None:
         if not self.source:
@@ -107,9 +108,11 @@ class Template:
             return {}
         thinks = effort != "none"
         variables: Json = {"enable_thinking": thinks, "thinking": thinks}
-        if self._has_channels and effort in ("none", "minimal"):  # these models always reason
-            effort = "low"
-        return variables | {"reasoning_effort": effort} | ({} if thinks else {"thinking_budget": 0})
+        if self._has_channels:  # these models always reason
+            return {"reasoning_effort": "low" if effort in ("none", "minimal") else effort}
+        if thinks or self._takes_no_effort:
+            variables["reasoning_effort"] = effort
+        return variables if thinks else variables | {"thinking_budget": 0}
 
     def _markup(self, chat: Chat, prompt: str, functions: tuple[Function, ...]) -> Markup:
         reasoning, is_open = self._reasoning, False
@@ -120,7 +123,9 @@ class Template:
             is_open = prompt.rstrip().endswith(opener) or (
                 begun.startswith(opener) and closer not in begun
             )
-            if not is_open and (begun or prompt.rstrip().endswith(closer)):
+            # Harmony's closer is also how every prompt ends.
+            is_closed = prompt.rstrip().endswith(closer) and not self._has_channels
+            if not is_open and (begun or is_closed):
                 reasoning = None
         choice, enclosing = chat.tool_choice, self._reasoning
         if self._has_channels:
