@@ -46,10 +46,6 @@ class ContextOverflow(TooLong):
         )
 
 
-class UnknownRoute(Invalid):
-    pass
-
-
 class Unauthenticated(RequestError):
     http_status = 401
     grpc_status = StatusCode.UNAUTHENTICATED

@@ -34,7 +34,7 @@ from shardmesh_protos.v1.dispatch_pb2 import ModelCard
 from shardmesh_protos.v1.membership_pb2 import ModelSource, RankSettings
 from shardmesh_scheduler.image_card import image_card, with_pixel_limits
 from shardmesh_scheduler.overrides import sampling_defaults, with_overrides
-from shardmesh_scheduler.settings import MOST_LOGPROBS, EngineSettings, model_names
+from shardmesh_scheduler.settings import MOST_LOGPROBS, EngineSettings, first_name, model_names
 from shardmesh_scheduler.template_check import check_template
 
 _log = logging.getLogger(__name__)
@@ -120,12 +120,12 @@ def describe_model(name: str, settings: EngineSettings) -> ServedModel:
         tokenizer = find_small_files(settings.tokenizer, None, "tokenizer_config.json")
     generation_file = source.folder / "generation_config.json"
     generation = read_object(generation_file) if generation_file.exists() else {}
-    overrides, names = settings.generation_overrides(), model_names(settings.served_model_name)
+    overrides = settings.generation_overrides()
     own_defaults = generation if settings.generation_config == "auto" else {}
     variables = settings.template_variables()
     card = ModelCard(
-        name=names[0] if names else name,
-        aliases=names[1:],
+        name=first_name(settings.served_model_name, name),
+        aliases=model_names(settings.served_model_name)[1:],
         vocab_size=model.vocab_size,
         eos_token_ids=_end_of_text_ids(config, generation | overrides, model.vocab_size),
         files=_tokenizer_files(tokenizer),

@@ -264,6 +264,11 @@ def model_names(given: str | None) -> list[str]:
     return [str(given)]
 
 
+def first_name(given: str | None, otherwise: str = "") -> str:
+    """The one that replies have. A client may share its config file with the scheduler."""
+    return next(iter(model_names(given)), otherwise)
+
+
 def _json_object(text: str | None, flag: str) -> dict[str, Any]:
     try:
         found = json.loads(text or "{}")

@@ -23,7 +23,7 @@ from shardmesh_cli.extras import require_extra
 from shardmesh_common.errors import OperatorError, require_range
 from shardmesh_common.network.addresses import HTTP_PORT, LOOPBACK
 from shardmesh_common.telemetry.logs import ProgressLog
-from shardmesh_scheduler.settings import EngineSettings, model_names
+from shardmesh_scheduler.settings import EngineSettings, first_name
 
 _log = logging.getLogger(__name__)
 _OTHER_ENDINGS = {".csv", ".tsv", ".json", ".parquet", ".xlsx", ".xls", ".gz", ".zip", ".yaml"}
@@ -82,8 +82,7 @@ def batch(
     identity = flags.client_identity(ssl_client_certfile, ssl_client_keyfile)
     if (ending := output_file.suffix.lower()) in _OTHER_ENDINGS:
         _log.warning("%s ends in %s, but results are written as JSON lines.", output_file, ending)
-    # A config file that is shared with the scheduler may have both.
-    name = [*model_names(engine.served_model_name), model or ""][0] if base_url else ""
+    name = first_name(engine.served_model_name, model or "") if base_url else ""
     given = {"temperature": temperature, "max_tokens": max_tokens}
     defaults = Defaults(chat, system, {k: v for k, v in given.items() if v is not None})
     with contextlib.ExitStack() as stack:

@@ -10,7 +10,7 @@ from shardmesh_cli import flags
 from shardmesh_cli.bench.traffic import Request
 from shardmesh_common.errors import OperatorError, require_range
 from shardmesh_common.network.addresses import GRPC_PORT, HTTP_PORT, LOOPBACK, Address
-from shardmesh_scheduler.settings import EngineSettings, model_names
+from shardmesh_scheduler.settings import EngineSettings, first_name
 
 FIRST_CONTACT_SECONDS = 10
 _BACKENDS = {"openai": "openai", "vllm": "openai", "openai-chat": "openai-chat", "grpc": "grpc"}
@@ -71,8 +71,7 @@ class EndpointFlags:
 
     @property
     def model_name(self) -> str:
-        """A config file that is shared with the scheduler may have several."""
-        return [*model_names(self.served_model_name), self.model][0]
+        return first_name(self.served_model_name, self.model)
 
     def check(self) -> None:
         flags.check_api_key(self.api_key)

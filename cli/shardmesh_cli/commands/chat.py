@@ -7,7 +7,7 @@ import sys
 from shardmesh import Client, InvalidRequestError, SamplingParams
 from shardmesh_cli import flags
 from shardmesh_common.network.addresses import GRPC_PORT, LOOPBACK, Address
-from shardmesh_scheduler.settings import model_names
+from shardmesh_scheduler.settings import first_name
 
 _TERMINAL_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -50,7 +50,7 @@ def chat(
     address = str(Address.parse(router, "--router"))
     with Client(
         address,
-        model=next(iter(model_names(served_model_name)), ""),
+        model=first_name(served_model_name),
         api_key=api_key,
         tls=ssl_ca_certs or tls,
         tls_identity=flags.client_identity(ssl_client_certfile, ssl_client_keyfile),

@@ -25,7 +25,7 @@ from shardmesh_router.api.openai.replies import ChatReply, CompletionReply
 from shardmesh_router.api.responses.bodies import ResponsesBody
 from shardmesh_router.api.responses.replies import ResponseReply
 from shardmesh_router.engine import Engine
-from shardmesh_router.errors import RequestError, UnknownRoute
+from shardmesh_router.errors import Invalid, RequestError
 from shardmesh_router.processing.chat.messages import Chat
 from shardmesh_router.request import REQUEST_ID_HEADER, Request
 from shardmesh_router.telemetry.monitoring import add_monitoring
@@ -62,9 +62,9 @@ def create_app(
 
     @app.exception_handler(HTTPException)
     async def refuse_route(http: fastapi.Request, error: HTTPException) -> fastapi.Response:
-        refusal = UnknownRoute(error.detail)
+        refusal = Invalid(error.detail)
         if error.status_code == 404:
-            refusal = UnknownRoute(f"There is no such route. These exist: {_routes(app)}.")
+            refusal = Invalid(f"There is no such route. These exist: {_routes(app)}.")
         refusal.http_status = error.status_code
         content = middleware.api_of(http.scope).error(refusal)
         return JSONResponse(content, error.status_code, error.headers)

@@ -20,11 +20,15 @@ class Tags(NamedTuple):
     pair: str
     json_pair: str = ""  # if set, the tags tell other values from strings
 
+    def around(self, *, is_string: bool) -> list[str]:
+        """What stands before the key, between key and value, and after the value."""
+        return re.split("KEY|VALUE", self.pair if is_string else self.json_pair or self.pair)
+
     def write(self, arguments: dict[str, Any]) -> str:
         return "".join(
             filled(self.pair, KEY=key, VALUE=value)
             if isinstance(value, str)
-            else filled(self.json_pair or self.pair, KEY=key, VALUE=_json(value))
+            else filled(self.json_pair or self.pair, KEY=key, VALUE=json_text(value))
             for key, value in arguments.items()
         )
 
@@ -56,8 +60,8 @@ class Literals(NamedTuple):
         if isinstance(value, dict):
             return self.nested.write(value)
         if isinstance(value, str):
-            return self.quote + value + self.quote if self.quote else _json(value)
-        return _json(value) if self.quote else repr(value)
+            return self.quote + value + self.quote if self.quote else json_text(value)
+        return json_text(value) if self.quote else repr(value)
 
 
 class ToolCallFormat(NamedTuple):
@@ -86,7 +90,7 @@ class ToolCallFormat(NamedTuple):
         return (*syntax, *(self.arguments or ()), CALL_ID_DELIMITER * (self.ids == "short"))
 
     def write(self, calls: Sequence[tuple[str, dict[str, Any]]]) -> str:
-        write = self.arguments.write if self.arguments else _json
+        write = self.arguments.write if self.arguments else json_text
         written = (self.separator or self.closer + self.opener).join(
             filled(self.call, NAME=name, NUMBER=str(number), ARGUMENTS=write(arguments))
             for number, (name, arguments) in enumerate(calls)
@@ -95,7 +99,7 @@ class ToolCallFormat(NamedTuple):
         return whole if self.bare == "first" else self.opener + whole + self.closer
 
 
-def _json(value: object) -> str:
+def json_text(value: object) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
@@ -108,7 +112,7 @@ def _json_list(opener: str, closer: str = "", **more: Any) -> ToolCallFormat:
 
 
 def _pythonic(opener: str, closer: str, **more: Any) -> ToolCallFormat:
-    return ToolCallFormat(opener, "NAMEARGUMENTS", ", ", closer, "[", "]", _PYTHON, **more)
+    return ToolCallFormat(opener, "NAMEARGUMENTS", ", ", closer, "[", "]", PYTHON, **more)
 
 
 def _function_tags(tag: str, pad: str, **more: Any) -> ToolCallFormat:
@@ -145,8 +149,9 @@ def _gemma(opener: str, closer: str, quote: str) -> ToolCallFormat:
 
 
 _OBJECT = '{"name": "NAME", "arguments": ARGUMENTS}'
-_PYTHON = Literals("()", "=", ", ")
+PYTHON = Literals("()", "=", ", ")
 CALL_ID_DELIMITER = "[CALL_ID]"
+NAMESPACE = "functions."
 
 HERMES = ToolCallFormat(
     "<tool_call>", _OBJECT, "\n</tool_call>\n<tool_call>\n", "</tool_call>", "\n", "\n"
@@ -211,7 +216,7 @@ TOOL_CALL_PARSERS: dict[str, tuple[ToolCallFormat, ...]] = {
     "lfm2": (_pythonic("<|tool_call_start|>", "<|tool_call_end|>"),),
     "olmo3": (
         ToolCallFormat(
-            "<function_calls>", "NAMEARGUMENTS", "\n", "</function_calls>", arguments=_PYTHON
+            "<function_calls>", "NAMEARGUMENTS", "\n", "</function_calls>", arguments=PYTHON
         ),
     ),
     "granite": (_json_list("<|tool_call|>"),),

@@ -2,14 +2,13 @@
 
 import hashlib
 import itertools
-import json
 from typing import NamedTuple
 
 from pydantic_core import from_json
 
 from shardmesh_router.api.json_limits import TooManyParts, count_parts, shared_limits
 from shardmesh_router.errors import Invalid
-from shardmesh_router.processing.chat.formats import HERMES, ToolCallFormat
+from shardmesh_router.processing.chat.formats import HERMES, NAMESPACE, ToolCallFormat, json_text
 from shardmesh_router.processing.chat.messages import Message, TextPart, text_part
 from shardmesh_router.validation import Json
 
@@ -82,8 +81,8 @@ def _turn(message: Message, traits: Traits) -> Json:
 
 
 def _function(name: str, arguments: Json, traits: Traits) -> Json:
-    text = json.dumps(arguments, ensure_ascii=False) if traits.wants_text_arguments else None
-    return {"name": name, "arguments": text or arguments}
+    given = json_text(arguments) if traits.wants_text_arguments else arguments
+    return {"name": name, "arguments": given}
 
 
 def _parsed(arguments: str) -> Json:
@@ -111,7 +110,7 @@ def _rename_calls(turns: list[Json], syntax: ToolCallFormat) -> None:
     for turn in turns:
         for call in turn.get("tool_calls", ()):
             if syntax.ids == "named":
-                names[call["id"]] = f"functions.{call['function']['name']}:{next(numbers)}"
+                names[call["id"]] = f"{NAMESPACE}{call['function']['name']}:{next(numbers)}"
             call["id"] = renamed(call["id"])
         if "tool_call_id" in turn:
             turn["tool_call_id"] = renamed(turn["tool_call_id"])
@@ -124,18 +123,15 @@ def _one_call_each(turns: list[Json]) -> list[Json]:
         if not is_result:
             ordered += run
             continue
-        calls, results = (ordered[-1].get("tool_calls", []) if ordered else []), list(run)
+        calls = ordered[-1].get("tool_calls", []) if ordered else []
         places = {call["id"]: place for place, call in enumerate(calls)}
-        results.sort(key=lambda result: places.get(result.get("tool_call_id"), len(calls)))
-        if calls:
-            ordered[-1]["tool_calls"] = calls[:1]
-        later = [{"role": "assistant", "content": "", "tool_calls": [call]} for call in calls[1:]]
-        ordered += filter(None, itertools.chain(*itertools.zip_longest(results, later)))
-    return [one for turn in ordered for one in _split(turn)]
+        results = sorted(run, key=lambda result: places.get(result.get("tool_call_id"), len(calls)))
+        asking = _split(ordered.pop()) if calls else []
+        ordered += filter(None, itertools.chain(*itertools.zip_longest(asking, results)))
+    return [one for turn in ordered for one in _split(turn)]  # calls that have no results
 
 
 def _split(turn: Json) -> list[Json]:
-    """For calls that have no results."""
     if len(calls := turn.get("tool_calls", [])) < 2:
         return [turn]
     later = [{"role": "assistant", "content": "", "tool_calls": [call]} for call in calls[1:]]

@@ -1,10 +1,10 @@
 """A conversation and its tools, as clients give them."""
 
-import json
 from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, WithJsonSchema, model_validator
 
+from shardmesh_router.processing.chat.formats import json_text
 from shardmesh_router.validation import Json, JsonObject, Replayed, Strict, one_of, refusing
 
 MAX_MESSAGES = 10_000
@@ -45,7 +45,7 @@ class AllowedTools(Strict):
 
 
 def _as_text(arguments: object) -> object:
-    return json.dumps(arguments, ensure_ascii=False) if isinstance(arguments, dict) else arguments
+    return json_text(arguments) if isinstance(arguments, dict) else arguments
 
 
 Arguments = Annotated[str, BeforeValidator(_as_text, json_schema_input_type=str | Json)]

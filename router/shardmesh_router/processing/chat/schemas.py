@@ -13,6 +13,11 @@ def type_of(value: object) -> str:
     return "null" if value is None else _TYPES.get(type(value), "object")
 
 
+def listed_values(schema: Json) -> list[Any] | None:
+    values = [schema["const"]] if "const" in schema else schema.get("enum")
+    return values if isinstance(values, list) else None
+
+
 def referent(reference: object, root: Json) -> Any:
     """What a `$ref` points to, or None."""
     if not isinstance(reference, str) or not f"{reference}/".startswith("#/"):
@@ -34,8 +39,7 @@ def argument_types(root: Json | None, key: str) -> set[str]:
         is_listed = isinstance(properties, dict) and key in properties
         schemas.append(one["properties"][key] if is_listed else one.get("additionalProperties"))
     for one in _with_branches(schemas, root):
-        values = [one["const"]] if "const" in one else one.get("enum")
-        if isinstance(values, list):
+        if (values := listed_values(one)) is not None:
             types.update(map(type_of, values))
         elif named := one.get("type"):
             types.update(map(str, named if isinstance(named, list) else [named]))

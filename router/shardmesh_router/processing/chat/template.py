@@ -159,12 +159,12 @@ def _callable_functions(chat: Chat) -> tuple[Function, ...]:
     names = {function.name for function in functions}
     if len(names) < len(functions):
         raise Invalid("Two of them have the same name.", "tools")
-    if isinstance(choice, str):
-        if choice == "required" and not functions:
-            raise Invalid("It asks for a call, but `tools` has no such function.", "tool_choice")
-        return () if choice == "none" else functions
-    chosen = choice.allowed_tools.tools if isinstance(choice, AllowedTools) else [choice]
-    wanted = {tool.function.name for tool in chosen}
-    if not wanted <= names:
+    if choice == "none":
+        return ()
+    wanted = names
+    if not isinstance(choice, str):
+        chosen = choice.allowed_tools.tools if isinstance(choice, AllowedTools) else [choice]
+        wanted = {tool.function.name for tool in chosen}
+    if not wanted <= names or (choice == "required" and not names):
         raise Invalid("It asks for a call, but `tools` has no such function.", "tool_choice")
     return tuple(function for function in functions if function.name in wanted)

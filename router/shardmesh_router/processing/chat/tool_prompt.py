@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from shardmesh_router.processing.chat.formats import ToolCallFormat
+from shardmesh_router.processing.chat.formats import ToolCallFormat, json_text
 from shardmesh_router.processing.chat.messages import Function
 from shardmesh_router.validation import Json
 
@@ -36,7 +36,7 @@ def _completed(schema: Any) -> Json:
 
 def tool_prompt(functions: Sequence[Function], syntax: ToolCallFormat) -> str:
     """For a template that would drop the tools without a word."""
-    listed = [json.dumps(described(one)["function"], ensure_ascii=False) for one in functions]
+    listed = [json_text(described(one)["function"]) for one in functions]
     # With real names, since a small model copies placeholders.
     names = (functions[0].parameters or {}).get("properties")
     blanks = dict.fromkeys(names if isinstance(names, dict) else (), _BLANK)

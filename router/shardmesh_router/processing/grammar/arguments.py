@@ -7,7 +7,7 @@ from typing import Any
 
 from shardmesh_router.errors import Invalid
 from shardmesh_router.processing.chat.formats import Literals, Tags
-from shardmesh_router.processing.chat.schemas import referent
+from shardmesh_router.processing.chat.schemas import listed_values, referent
 from shardmesh_router.processing.grammar.json_schemas import FORMATS
 from shardmesh_router.processing.grammar.lark import (
     ANY_TEXT,
@@ -117,13 +117,14 @@ class ArgumentGrammar:
         rules, options, key = self._rules, [], _ANY_KEY if name is None else literal(name)
         for one in self._alternatives(schema):
             for is_string, value in self._bare_values(one):
-                pair = tags.pair if is_string else tags.json_pair or tags.pair
-                before_key, after_key, closer = re.split("KEY|VALUE", pair)
+                before_key, after_key, closer = tags.around(is_string=is_string)
                 if is_string:
                     rest = rules.text_through(closer if value else closer.lstrip(), value)
                 else:  # Qwen's templates print `True`, so its models do
                     words = (
-                        [] if tags.json_pair or _listed(one) else _WORDS.get(str(one.get("type")))
+                        []
+                        if tags.json_pair or listed_values(one)
+                        else _WORDS.get(str(one.get("type")))
                     )
                     value = " | ".join([value, *(literal(repr(word)) for word in words or ())])
                     rest = f"({value}) {rules.exactly(closer)}"
@@ -134,7 +135,7 @@ class ArgumentGrammar:
 
     def _bare_values(self, schema: Json) -> list[tuple[bool, str]]:
         """Whether each is a string, and its grammar, which is empty for any string."""
-        if (values := _listed(schema)) is None:
+        if (values := listed_values(schema)) is None:
             is_string = schema.get("type") == "string"
             return [(is_string, _string(schema) if is_string else self._json(schema))]
         strings = [literal(one) for one in values if isinstance(one, str)]
@@ -171,7 +172,7 @@ class ArgumentGrammar:
 
     def _one_literal(self, syntax: Literals, schema: Json) -> str:
         rules, kind = self._rules, str(schema.get("type"))
-        values = _listed(schema) or _WORDS.get(kind)
+        values = listed_values(schema) or _WORDS.get(kind)
         if values:
             return self._either([rules.exactly(syntax.value(one)) for one in values])
         is_simple = kind in _SIMPLE and schema.keys() & _KEYWORDS <= _SIMPLE[kind]
@@ -223,11 +224,6 @@ class ArgumentGrammar:
 
 def _is_reference(schema: Any) -> bool:
     return isinstance(schema, dict) and schema.keys() & _KEYWORDS == {"$ref"}
-
-
-def _listed(schema: Json) -> list[Any] | None:
-    values = [schema["const"]] if "const" in schema else schema.get("enum")
-    return values if isinstance(values, list) else None
 
 
 def _are_counts(*values: object) -> bool:

@@ -2,18 +2,16 @@
 
 import codecs
 import contextlib
-import json
 import re
 from collections.abc import Callable
 
 from pydantic_core import from_json
 
-from shardmesh_router.processing.chat.formats import Literals, Tags
+from shardmesh_router.processing.chat.formats import PYTHON, Literals, Tags, json_text
 from shardmesh_router.processing.chat.parsing.scanner import Give, Parsing, Scanner
 from shardmesh_router.processing.chat.schemas import type_of
 
 TypesOf = Callable[[str], set[str]]
-_PYTHON = Literals("()", "=", ", ")
 _WORDS = {"true": "true", "false": "false", "null": "null", "none": "null"}
 _FIRST_CHARACTERS = {
     "null": "nN",
@@ -46,7 +44,7 @@ def read_json(text: Scanner, give: Give) -> Parsing[None]:
 
 
 def read_tags(text: Scanner, tags: Tags, types_of: TypesOf, give: Give) -> Parsing[None]:
-    before_key, after_key, after_value = re.split("KEY|VALUE", tags.pair)
+    before_key, after_key, after_value = tags.around(is_string=True)
     closers = [after_value, after_value.lstrip()]
     padding, separator = after_key[len(after_key.rstrip()) :], ""
     give("{")
@@ -54,12 +52,12 @@ def read_tags(text: Scanner, tags: Tags, types_of: TypesOf, give: Give) -> Parsi
         key = (yield from text.take_while(lambda char: char != after_key[0])).strip()
         if (yield from text.skip(after_key)):
             types = {"string"} if tags.json_pair else types_of(key)
-        elif tags.json_pair and (yield from text.skip(re.split("KEY|VALUE", tags.json_pair)[1])):
+        elif tags.json_pair and (yield from text.skip(tags.around(is_string=False)[1])):
             types = set()
         else:
             return
         yield from text.skip_exactly(padding)
-        give(f"{separator}{_quoted(key)}: ")
+        give(f"{separator}{json_text(key)}: ")
         if not (yield from _bare_value(text, closers, types, give)):
             return
         separator = ", "
@@ -86,19 +84,20 @@ def _bare_value(text: Scanner, closers: list[str], types: set[str], give: Give) 
 
 def _typed(written: str, types: set[str]) -> str:
     """As JSON. It is a string unless it reads as another of the `types`, or as JSON if none."""
-    for candidate in (written, _from_python(written) if types else ""):
+    for read in (str, _from_python) if types else (str,):
+        candidate = read(written)
         with contextlib.suppress(ValueError):
             kind = type_of(from_json(candidate.encode(), allow_inf_nan=False))
             if not types or (kind in types and kind != "string"):
                 return candidate.strip()
-    return _quoted(written)
+    return json_text(written)
 
 
 def _from_python(written: str) -> str:
     """Templates that print a value with Jinja's default have taught their models Python."""
     text, parts = Scanner(), list[str]()
     text.feed(f"(value={written})", last=True)
-    next(read_literals(text, _PYTHON, lambda _: set(), parts.append), None)
+    next(read_literals(text, PYTHON, lambda _: set(), parts.append), None)
     return "".join(parts).removeprefix('{"value": ').removesuffix("}")
 
 
@@ -118,7 +117,7 @@ def read_literals(text: Scanner, syntax: Literals, types_of: TypesOf, give: Give
         comma, types = ", ", set[str]()
         if closers[-1] == "}":
             key = yield from _key(text, syntax)
-            give(f"{_quoted(key)}: ")
+            give(f"{json_text(key)}: ")
             types = types_of(key) if len(closers) == 1 else types
         if (char := (yield from text.after_spaces())) and char in "([{":
             text.at += 1
@@ -143,7 +142,7 @@ def _scalar(text: Scanner, syntax: Literals, types: set[str], give: Give) -> Par
     if not (quote := (yield from _opening_quote(text, syntax))):
         word = (yield from text.take_while(lambda char: char not in ",)]}")).strip()
         if not text.ran_out:
-            give(_quoted(word) if types == {"string"} else _bare_word(word))
+            give(json_text(word) if types == {"string"} else _bare_word(word))
     elif not types or "string" in types:
         give('"')
         if (yield from _string(text, syntax, quote, lambda part: give(_escaped(part)))):
@@ -193,9 +192,5 @@ def _escape(text: Scanner) -> Parsing[str]:
     return chr(int(digits, 16)) if is_valid else f"\\{letter}{digits}"
 
 
-def _quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
-
-
 def _escaped(text: str) -> str:
-    return _quoted(text)[1:-1]
+    return json_text(text)[1:-1]

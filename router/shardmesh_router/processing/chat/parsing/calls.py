@@ -9,6 +9,7 @@ import string
 from shardmesh_router.pieces import ToolCall
 from shardmesh_router.processing.chat.formats import (
     CALL_ID_DELIMITER,
+    NAMESPACE,
     Literals,
     Tags,
     ToolCallFormat,
@@ -17,8 +18,6 @@ from shardmesh_router.processing.chat.markup import Markup
 from shardmesh_router.processing.chat.parsing.arguments import read_json, read_literals, read_tags
 from shardmesh_router.processing.chat.parsing.scanner import Give, Parsing, Scanner
 from shardmesh_router.processing.chat.schemas import argument_types
-
-NAMESPACE = "functions."
 
 
 class CallReader:
@@ -84,7 +83,7 @@ class CallReader:
         elif self._neck:
             starts = has_neck
         else:
-            first_tag = syntax.pair.partition("KEY")[0]
+            first_tag = syntax.around(is_string=True)[0]
             starts = (yield from text.sees(first_tag)) or (yield from text.sees(self.format.closer))
         if not starts:
             return False

@@ -3,10 +3,10 @@
 import re
 
 from shardmesh_router.pieces import Piece, merge_calls
-from shardmesh_router.processing.chat.formats import Channels, ReasoningFormat
+from shardmesh_router.processing.chat.formats import NAMESPACE, Channels, ReasoningFormat
 from shardmesh_router.processing.chat.markup import Markup
 from shardmesh_router.processing.chat.parsing.arguments import read_json
-from shardmesh_router.processing.chat.parsing.calls import NAMESPACE, CallReader
+from shardmesh_router.processing.chat.parsing.calls import CallReader
 from shardmesh_router.processing.chat.parsing.scanner import Give, Parsing, Scanner
 
 _LONGEST_HEADER = 300
