@@ -123,14 +123,14 @@ def _slices(gpu: Any) -> Iterator[Any]:
 
 
 def _describe(handle: Any, visible: list[Any]) -> Gpu:
-    memory = _ask(pynvml.nvmlDeviceGetMemoryInfo, handle)
+    memory = _ask(pynvml.nvmlDeviceGetMemoryInfo, handle, pynvml.nvmlMemory_v2)
     place = _ask(pynvml.nvmlDeviceGetPciInfo, handle)
     holders = _ask(pynvml.nvmlDeviceGetComputeRunningProcesses, handle) or []
     return Gpu(
         uuid=_text(_ask(pynvml.nvmlDeviceGetUUID, handle)),
         name=_text(_ask(pynvml.nvmlDeviceGetName, handle)),
         bus_id=_text(place.busId) if place else "",
-        memory=memory.total if memory else 0,
+        memory=memory.total - memory.reserved if memory else 0,  # no process can have that part
         memory_free=memory.free if memory else 0,
         compute_mode=_COMPUTE_MODES.get(_ask(pynvml.nvmlDeviceGetComputeMode, handle), "default"),
         holders=[

@@ -53,7 +53,9 @@ def fake_nvml():
     pynvml.nvmlDeviceGetHandleByIndex = lambda index: orders()["gpus"][index]
     pynvml.nvmlDeviceGetUUID = lambda gpu: gpu["uuid"]
     pynvml.nvmlDeviceGetComputeMode = lambda gpu: 3 * gpu["exclusive"]
-    pynvml.nvmlDeviceGetMemoryInfo = lambda gpu: SimpleNamespace(total=80 * 2**30, free=gpu["free"])
+    pynvml.nvmlDeviceGetMemoryInfo = lambda gpu, _: SimpleNamespace(
+        total=81 * 2**30, reserved=2**30, free=gpu["free"]
+    )
     pynvml.nvmlDeviceGetComputeRunningProcesses = lambda gpu: [
         SimpleNamespace(pid=pid, usedGpuMemory=None) for pid in gpu["holders"]
     ]
