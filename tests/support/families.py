@@ -94,6 +94,7 @@ FAMILIES = {
         **_GROUPED,
         "head_dim": 24,
         "rotary_dim": 12,
+        "partial_rotary_factor": 0.5,  # transformers 5.17 reads only this
         "num_local_experts": 6,
         "num_experts_per_tok": 2,
     },

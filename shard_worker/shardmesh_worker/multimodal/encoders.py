@@ -1,4 +1,8 @@
-"""transformers' image processors and vision encoders: from encoded bytes to features."""
+"""transformers' image processors and vision encoders: from encoded bytes to features.
+
+Each processor comes from its own module. At the top of the package, transformers 5.17 has only
+stand-ins that ask for torchvision.
+"""
 
 import abc
 import contextlib
@@ -88,13 +92,16 @@ class TileEncoder(VisionEncoder):
 
     def _build(self, config: dict[str, Any]) -> tuple[dict[str, nn.Module], Any]:
         from transformers.models.idefics3 import modeling_idefics3 as classes
+        from transformers.models.idefics3.image_processing_pil_idefics3 import (
+            Idefics3ImageProcessorPil,
+        )
 
         whole = transformers.CONFIG_MAPPING[config["model_type"]].from_dict(config)
         modules: dict[str, nn.Module] = {
             "vision_model": classes.Idefics3VisionTransformer._from_config(whole.vision_config),
             "connector": classes.Idefics3Connector(whole),
         }
-        return modules, transformers.Idefics3ImageProcessorPil.from_dict(config[PROCESSOR_KEY])
+        return modules, Idefics3ImageProcessorPil.from_dict(config[PROCESSOR_KEY])
 
 
 class MllamaEncoder(VisionEncoder):
@@ -114,10 +121,12 @@ class MllamaEncoder(VisionEncoder):
         return tiles.flatten(0, 1), int(given["aspect_ratio_mask"].sum()) * tiles.shape[1]
 
     def _build(self, config: dict[str, Any]) -> tuple[dict[str, nn.Module], Any]:
+        from transformers.models.mllama.image_processing_pil_mllama import MllamaImageProcessorPil
+
         whole: Any = transformers.MllamaConfig.from_dict(config)
         widths = whole.vision_config.vision_output_dim, whole.text_config.hidden_size
         modules = {
             "vision_model": transformers.MllamaVisionModel._from_config(whole.vision_config),
             "multi_modal_projector": nn.Linear(*widths),
         }
-        return modules, transformers.MllamaImageProcessorPil.from_dict(config[PROCESSOR_KEY])
+        return modules, MllamaImageProcessorPil.from_dict(config[PROCESSOR_KEY])

@@ -85,6 +85,10 @@ class QwenEncoder(VisionEncoder):
         return result
 
     def _build(self, config: dict[str, Any]) -> tuple[dict[str, nn.Module], Any]:
+        from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import (
+            Qwen2VLImageProcessorPil,
+        )
+
         kind = config["model_type"]
         classes = importlib.import_module(f"transformers.models.{kind}.modeling_{kind}")
         whole = transformers.CONFIG_MAPPING[kind].from_dict(copy.deepcopy(config))
@@ -92,7 +96,7 @@ class QwenEncoder(VisionEncoder):
         visual = getattr(classes, _CLASSES[kind])._from_config(
             whole.vision_config, attn_implementation=_ATTENTION
         )
-        processor = transformers.Qwen2VLImageProcessorPil.from_dict(grid_processor(config))
+        processor = Qwen2VLImageProcessorPil.from_dict(grid_processor(config))
         return {"visual": visual}, processor
 
 

@@ -97,7 +97,8 @@ def _token_grid(settings: dict[str, Any]) -> _Grid:
 
 
 def _tile_grid(settings: dict[str, Any]) -> _Grid:
-    from transformers import Idefics3ImageProcessorPil
+    # At the top of the package, transformers 5.17 has only a stand-in that asks for torch.
+    from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 
     processor: Any = Idefics3ImageProcessorPil.from_dict(settings)
     side, tile = processor.size["longest_edge"], processor.max_image_size["longest_edge"]
