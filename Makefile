@@ -25,7 +25,7 @@ test: .venv/dev
 
 # The GPU path without a GPU: compiled for real GPUs, and run under Triton's interpreter.
 test-triton: .venv/dev
-	$(BIN)/pytest -n2 tests/gpu_sizes
+	$(BIN)/pytest -n3 --dist worksteal tests/gpu_sizes
 	$(BIN)/pytest -n2 tests/gpu/test_compile.py
 	$(BIN)/python -m benchmarks.gpu --device cpu
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from benchmarks.workloads import Workload
 from shardmesh_models.specs.architecture import Architecture
+from shardmesh_models.specs.ffns import MoeSpec
 
 
 class Machine(NamedTuple):
@@ -55,7 +56,9 @@ def ceiling(workload: Workload, model: Architecture, machine: Machine) -> float:
     """Tokens a second, with one pass for all prompts and one for each later token."""
     mixer, ffn = model.layers[0].mixer, model.layers[0].ffn
     heads = 2 * (mixer.query_heads + mixer.kv_heads) * mixer.head_size
-    body = len(model.layers) * model.hidden_size * (heads + 3 * ffn.size)
+    # Of a MoE, only the router and one token's experts count.
+    mlps = ffn.chosen * 3 * ffn.size + ffn.number if isinstance(ffn, MoeSpec) else 3 * ffn.size
+    body = len(model.layers) * model.hidden_size * (heads + mlps)
     head = model.vocab_size * model.hidden_size
     # The operations for one token that attends to another.
     per_pair = 4 * len(model.layers) * mixer.query_heads * mixer.head_size

@@ -6,10 +6,11 @@ import os
 import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from benchmarks.workloads import Workload
-from shardmesh import AsyncClient, ShardmeshError
+from shardmesh import AsyncClient, SamplingParams, ShardmeshError
 from tests.support.mesh import WITH_TOKEN, Mesh, greedy
 from tests.support.processes import FROM_SOURCE
 
@@ -19,8 +20,8 @@ _START_SECONDS = 300
 class MeasuredMesh(Mesh):
     seconds_to_ready: float
 
-    def tokens_per_second(self, workload: Workload) -> float:
-        return asyncio.run(self._run(workload))
+    def tokens_per_second(self, workload: Workload, **sampling: object) -> float:
+        return asyncio.run(self._run(workload, replace(greedy(workload.output), **sampling)))
 
     def idle_share_of_a_core(self, seconds: float = 20) -> float:
         def used() -> float:
@@ -30,8 +31,7 @@ class MeasuredMesh(Mesh):
         time.sleep(seconds)
         return (used() - before) / seconds
 
-    async def _run(self, workload: Workload) -> float:
-        params = greedy(workload.output)
+    async def _run(self, workload: Workload, params: SamplingParams) -> float:
         async with AsyncClient(self.grpc) as client:
 
             async def stream(prompt: list[int]) -> int:

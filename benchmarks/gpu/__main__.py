@@ -38,10 +38,10 @@ def plan(only: str | None, report: Report) -> list[Phase]:
     def checks(tests: dict[str, list[str]]) -> dict[str, list[str]]:
         return {name: pytest_arguments(*selection) for name, selection in tests.items()}
 
-    speed = [Phase({"speed": ["-m", "benchmarks.gpu.speed", str(report.file)]}, 0.4)]
+    speed = [Phase({"speed": ["-m", "benchmarks.gpu.speed", str(report.file)]}, 0.55)]
     rest = [
-        Phase(checks(CHECKS), 0.35, at_once=len(os.sched_getaffinity(0))),
-        Phase(checks(CHECKS_ALONE), 0.25),
+        Phase(checks(CHECKS), 0.27, at_once=len(os.sched_getaffinity(0))),
+        Phase(checks(CHECKS_ALONE), 0.18),
     ]
     return {None: speed + rest, "speed": speed, "checks": rest}[only]
 

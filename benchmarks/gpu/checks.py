@@ -6,6 +6,7 @@ CHECKS = {
     "the check at warm-up": ["test_kernel_check.py", "-k", "not test_a_group"],
     "parity with transformers": ["test_parity.py"],
     "graphs against eager": ["test_graphs.py"],
+    "speculation": ["test_speculation.py"],
     "families": ["test_families.py"],
     "attention kernels": ["test_attention.py", "test_latent_attention.py"],
     "sampling kernels": ["test_sampling.py"],

@@ -32,13 +32,12 @@ def measure_machine(device: torch.device, dtype: torch.dtype) -> Machine:
     return Machine(2 * source.nbytes / copy, 2 * side**3 / matmul)
 
 
-def busy_share(work: Callable[[], object]) -> float:
-    """The share of the time in which the GPU ran a kernel, as its driver reports it."""
+def with_busy_share(work: Callable[[], float]) -> tuple[float, float]:
+    """Its result, and the share of its time in which the GPU ran a kernel, by the driver."""
     readings = []
     with ThreadPoolExecutor(1) as pool:
         running, pause = pool.submit(work), _NVML_WINDOW_SECONDS
         while not wait([running], pause).done:
             readings.append(torch.cuda.utilization() / 100)
             pause = 0.05
-        running.result()
-    return statistics.mean(readings)
+    return running.result(), statistics.mean(readings)

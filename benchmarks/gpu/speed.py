@@ -1,6 +1,7 @@
 """Measures the mesh on one device, and adds each figure at once to the report that is named."""
 
 import contextlib
+import gc
 import statistics
 import sys
 import tempfile
@@ -11,24 +12,26 @@ from pathlib import Path
 import torch
 import transformers
 import triton
-from transformers import AutoModelForCausalLM, LlamaConfig
+from transformers import AutoModelForCausalLM, PretrainedConfig
 
 from benchmarks.ceilings import ceiling
 from benchmarks.gpu import shapes
-from benchmarks.gpu.rates import busy_share, measure_machine
+from benchmarks.gpu.arrivals import tokens_per_second_with_arrivals
+from benchmarks.gpu.rates import measure_machine, with_busy_share
 from benchmarks.gpu.report import Report
 from benchmarks.mesh import MeasuredMesh, measuring
 from benchmarks.peer import generate_tokens_per_second
 from benchmarks.workloads import Workload
 from shardmesh_models.specs.architecture import Architecture
 
-_SINGLE = Workload("one stream", clients=1, shared=0, own=32, output=128, target=0.70)
-_PREFILL = Workload("prefill", clients=1, shared=0, own=4096, output=1, target=0.60)
-_CROWD = Workload("128 streams", clients=128, shared=0, own=128, output=256, target=3)
-_SMALL_SINGLE_TARGET = 0.55
-_BUSY_TARGET = 0.95
-_LARGE_MODEL_BYTES = 30e9  # with transformers' cache for the crowd
-_RUNS = 5
+_SINGLE = Workload("one stream", clients=1, shared=0, own=32, output=128)
+_PREFILL = Workload("prefill", clients=1, shared=0, own=4096, output=1)
+_SOME = Workload("16 streams", clients=16, shared=0, own=128, output=128)
+_CROWD = Workload("128 streams", clients=128, shared=0, own=128, output=256)
+_PEER_TARGET, _BUSY_TARGET = 3, 0.95
+# The free memory that each needs. 8B's includes transformers' cache for the crowd.
+_LARGE_MODEL_BYTES, _MOE_BYTES = 30e9, 75e9
+_RUNS, _CROWD_RUNS = 5, 3
 
 
 class _Measurement:
@@ -58,8 +61,8 @@ class _Measurement:
         )
 
     @contextlib.contextmanager
-    def serving(self, label: str, config: LlamaConfig) -> Iterator[MeasuredMesh]:
-        flags = [] if self.on_gpu else ["--backend=cuda", "--max-num-batched-tokens=2"]
+    def serving(self, label: str, config: PretrainedConfig, *flags: str) -> Iterator[MeasuredMesh]:
+        flags += () if self.on_gpu else ("--backend=cuda", "--max-num-batched-tokens=2")
         with (
             tempfile.TemporaryDirectory() as folder,
             measuring(shapes.save(config, Path(folder)), "--load-format=dummy", *flags) as mesh,
@@ -68,37 +71,48 @@ class _Measurement:
             self.record(f"{label}, seconds to start", mesh.seconds_to_ready)
             yield mesh
 
-    def speed(self, label: str, mesh: MeasuredMesh, workload: Workload) -> float:
-        runs = range(_RUNS if self.on_gpu else 1)
-        speed = statistics.median(mesh.tokens_per_second(self.sized(workload)) for _ in runs)
+    def speed(
+        self, label: str, mesh: MeasuredMesh, workload: Workload, **sampling: object
+    ) -> float:
+        runs = range((_CROWD_RUNS if workload.clients > 1 else _RUNS) if self.on_gpu else 1)
+        speed = statistics.median(
+            mesh.tokens_per_second(self.sized(workload), **sampling) for _ in runs
+        )
         self.record(f"{label}, {workload.name}, tokens a second", speed)
         return speed
 
     def share_of_ceiling(
-        self, label: str, config: LlamaConfig, mesh: MeasuredMesh, workload: Workload
-    ) -> None:
-        model = Architecture.from_config(config.to_dict())
-        share = self.speed(label, mesh, workload) / ceiling(
-            self.sized(workload), model, self.machine
-        )
+        self,
+        label: str,
+        config: PretrainedConfig,
+        mesh: MeasuredMesh,
+        workload: Workload,
+        target: float,
+    ) -> float:
+        """Returns the speed."""
+        speed, model = self.speed(label, mesh, workload), Architecture.from_config(config.to_dict())
+        share = speed / ceiling(self.sized(workload), model, self.machine)
         bound = "matrix rate" if workload.output == 1 else "copy bandwidth"
-        self.record(f"{label}, {workload.name}, share of the {bound}", share, workload.target)
+        self.record(f"{label}, {workload.name}, share of the {bound}", share, target)
+        return speed
 
-    def small_model(self, label: str, config: LlamaConfig) -> None:
+    def one_stream(self, label: str, target: float, *others: Workload) -> None:
+        config = shapes.BY_NAME[label]
         with self.serving(label, config) as mesh:
-            self.share_of_ceiling(
-                label, config, mesh, replace(_SINGLE, target=_SMALL_SINGLE_TARGET)
-            )
+            self.share_of_ceiling(label, config, mesh, _SINGLE, target)
+            for workload in others:
+                self.speed(label, mesh, workload)
 
-    def large_model(self, label: str, config: LlamaConfig) -> None:
+    def large_model(self, label: str, config: PretrainedConfig) -> float:
+        """Returns the speed of one stream."""
         free_before = torch.cuda.mem_get_info()[0] if self.on_gpu else 0
         with self.serving(label, config) as mesh:
-            for workload in (_SINGLE, _PREFILL):
-                self.share_of_ceiling(label, config, mesh, workload)
+            single = self.share_of_ceiling(label, config, mesh, _SINGLE, target=0.80)
+            self.share_of_ceiling(label, config, mesh, _PREFILL, target=0.70)
             ours = self.speed(label, mesh, _CROWD)
             if self.on_gpu:
-                busy = busy_share(lambda: mesh.tokens_per_second(_CROWD))
-                self.record(f"{label}, {_CROWD.name}, share of time busy", busy, _BUSY_TARGET)
+                self.speed(label, mesh, _SOME)
+                self._arrivals(f"{label}, {_CROWD.clients} sampled streams with arrivals", mesh)
                 free, total = torch.cuda.mem_get_info()
                 self.record(f"{label}, share of the memory taken", (free_before - free) / total)
 
@@ -106,17 +120,53 @@ class _Measurement:
             peer = AutoModelForCausalLM.from_config(config, dtype=self.dtype).eval()
         theirs = max(generate_tokens_per_second(peer, self.sized(_CROWD)) for _ in range(2))
         self.record(f"{label}, {_CROWD.name}, transformers' tokens a second", theirs)
-        self.record(f"{label}, {_CROWD.name}, times transformers", ours / theirs, _CROWD.target)
+        self.record(f"{label}, {_CROWD.name}, times transformers", ours / theirs, _PEER_TARGET)
+        return single
+
+    def quantized(self, label: str, unquantized_speed: float, target: float) -> None:
+        with self.serving(label, shapes.BY_NAME[label]) as mesh:
+            gain = self.speed(label, mesh, _SINGLE) / unquantized_speed
+            self.record(f"{label}, {_SINGLE.name}, times 16 bits", gain, target)
+            for workload in (_PREFILL, _SOME):
+                self.speed(label, mesh, workload)
+
+    def speculation(self, label: str, plain_speed: float) -> None:
+        """Random weights say nothing of the acceptance rate, so these are its two extremes."""
+        extremes = {"all": {"logit_bias": {9: 100}}, "no": {"temperature": 2}}
+        config, flag = shapes.BY_NAME[label], "--speculative-method=ngram"
+        with self.serving(f"{label} with n-grams", config, flag) as mesh:
+            for share, sampling in extremes.items():
+                name = f"{label}, {share} n-grams accepted"
+                gain = self.speed(name, mesh, _SINGLE, **sampling) / plain_speed
+                self.record(f"{name}, {_SINGLE.name}, times plain decoding", gain)
+
+    def _arrivals(self, name: str, mesh: MeasuredMesh) -> None:
+        speed, busy = with_busy_share(lambda: tokens_per_second_with_arrivals(mesh, _CROWD.clients))
+        self.record(f"{name}, tokens a second", speed)
+        self.record(f"{name}, share of time busy", busy, _BUSY_TARGET)
+
+
+def _free_bytes() -> int:
+    """After giving back what the peer took."""
+    gc.collect()
+    torch.cuda.empty_cache()
+    return torch.cuda.mem_get_info()[0]
 
 
 def main(report: Report) -> None:
     run = _Measurement(report)
     if not run.on_gpu:
         run.large_model("Tiny", shapes.TINY)
-    else:
-        run.small_model("1B", shapes.LLAMA_1B)
-        if torch.cuda.mem_get_info()[0] >= _LARGE_MODEL_BYTES:
-            run.large_model("8B", shapes.LLAMA_8B)
+        return
+    run.one_stream("1B", 0.60, _CROWD)
+    if _free_bytes() >= _LARGE_MODEL_BYTES:
+        single = run.large_model("8B", shapes.LLAMA_8B)
+        has_room_for_moe = _free_bytes() >= _MOE_BYTES
+        run.speculation("8B", single)
+        run.quantized("8B-FP8", single, target=1.5)
+        run.quantized("8B-4bit", single, target=2)
+        if has_room_for_moe:
+            run.one_stream("30B-A3B", 0.50, _PREFILL, _SOME)
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 from tests.fake_cuda.fake_tensors import HostRead, MixedDevices
 
 _MEMORY = 80 * 2**30
-_LAUNCH_OPTIONS = {"grid", "warmup", "num_warps", "num_stages"}
+_LAUNCH_OPTIONS = {"grid", "warmup", "num_warps", "num_stages", "launch_pdl"}
 
 
 class FakeDriver:

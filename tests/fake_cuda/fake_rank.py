@@ -3,6 +3,7 @@
 import contextlib
 import json
 from types import SimpleNamespace
+from unittest import mock
 
 import torch
 
@@ -19,6 +20,7 @@ from shardmesh_worker.distributed.stopwatch import Stopwatch
 from shardmesh_worker.progress import Progress
 from shardmesh_worker.rank.loading import Loader
 from shardmesh_worker.rank.preparation import Preparation
+from shardmesh_worker.runner.batch import Batch
 from tests.fake_cuda.fake_driver import FakeDriver
 from tests.fake_cuda.fake_tensors import FakeCuda
 
@@ -94,6 +96,24 @@ class FakeRank:
                     step.chunks.last_tokens.extend(running)
                 result = self._runner.launch(step)()
                 assert len(result.token_ids) == len(running) * self.stage.samples
+
+    def launches_to_decode(self, rows):
+        executor, before = self._runner.executor, self.tensors.launches + self.driver.calls.total()
+        with self._on_the_gpu():
+            executor._stage_decodes(Batch(), rows)
+            executor._decode(rows)
+        return self.tensors.launches + self.driver.calls.total() - before
+
+    def drafts_alone(self):
+        """The one request that can speculate makes two passes. Returns how many had drafts."""
+        step, verifier = pb.Step(passes=2), self._runner._on_device.verifier
+        _add_chunk(step, 1, 1, [3])
+        with (
+            self._on_the_gpu(),
+            mock.patch.object(verifier, "launch", wraps=verifier.launch) as launch,
+        ):
+            self._runner.launch(step)()
+        return launch.call_count
 
     @contextlib.contextmanager
     def _on_the_gpu(self):

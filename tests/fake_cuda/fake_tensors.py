@@ -28,6 +28,7 @@ class FakeCuda(FakeTensorMode):
     def __init__(self):
         super().__init__()
         self.is_capturing = False
+        self.launches = 0  # of operations that compute
         self._may_read = False
         self._is_inside = False  # an operation, which torch may compose of others
 
@@ -52,6 +53,7 @@ class FakeCuda(FakeTensorMode):
             return _on_the_host(func, args, kwargs)
 
         self._check_devices(func, named, on_host)
+        self.launches += func.namespace == "aten" and not func.is_view and "empty" not in str(func)
         if func is aten.copy_.default and not isinstance(args[0], FakeTensor):
             self._download(func, named)
             return args[0]

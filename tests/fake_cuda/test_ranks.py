@@ -6,6 +6,7 @@ import torch
 from shardmesh_models import families
 from shardmesh_protos.v1.tokens_pb2 import ImageInput
 from shardmesh_worker.backends.cuda import backend, linear
+from shardmesh_worker.backends.cuda.matmul import Gate
 from shardmesh_worker.backends.cuda.operations import Operation, Operations
 from shardmesh_worker.model.block import Block
 from shardmesh_worker.model.fallback.model import FallbackModel
@@ -15,12 +16,12 @@ from tests.fake_cuda.fake_tensors import HostRead, MixedDevices
 from tests.gpu.layers import few_layers
 from tests.support import images
 from tests.support.families import FAMILIES, save_family
+from tests.support.mtp import save_with_head
 from tests.support.quantized import save_quantized
 from tests.support.qwen_vl import QWEN_VL, save_qwen_vl
 from tests.support.scaled import save_fp8, save_mxfp4
 
-# Three batch sizes, for the rehearsal and for good. A last stage has a graph more, to sample.
-GRAPHS = 3 * 2
+BATCH_SIZES, PROMPT_SIZES = 3, 4
 WITH_IMAGES = {"idefics3": images.save_idefics3, "mllama": images.save_mllama}
 
 
@@ -41,7 +42,8 @@ def assert_serves_with_graphs(rank, folder, images=(), **settings):
     ready = rank.start(folder, **settings)
     assert ready.backend.startswith("cuda")
     assert [one.message for one in ready.diagnoses] == []
-    assert rank.driver.graphs == GRAPHS * (1 + rank.stage.is_last)
+    # A last stage has further graphs to sample. All are captured first to measure their memory.
+    assert rank.driver.graphs == 2 * (BATCH_SIZES * (1 + rank.stage.is_last) + PROMPT_SIZES)
     rank.serve(images)
 
 
@@ -81,6 +83,24 @@ def test_a_family_with_mrope(rank, tmp_path, monkeypatch, family):
     monkeypatch.setattr(QwenEncoder, "features", features)
     image = ImageInput(data=images.noise(16, 16), starts=[1], tile_tokens=4, columns=2)
     assert_serves_with_graphs(rank, save_qwen_vl(tmp_path, family), [image])
+
+
+@pytest.mark.parametrize("method", ["ngram", "mtp"])
+def test_speculation_on_two_ranks(rank, tmp_path, method):
+    folder, _ = save_with_head(tmp_path, "qwen3_5_moe_text")
+    rank.start(folder, size=2, draft_tokens=2, mtp=method == "mtp")
+    rank.serve()
+    assert rank.drafts_alone() == 2
+
+
+@pytest.mark.parametrize(("family", "launches"), [("llama", [9, 10]), ("qwen3_moe", [13, 14])])
+def test_the_launches_of_a_layer_for_one_row_and_for_several(rank, tmp_path, family, launches):
+    def of_a_model(layers):
+        sizes = {"num_hidden_layers": layers, "intermediate_size": 64, "mlp_only_layers": []}
+        rank.start(save_family(tmp_path / str(layers), family, **sizes))
+        return [rank.launches_to_decode(rows) for rows in (1, 4)]
+
+    assert [two - one for one, two in zip(of_a_model(1), of_a_model(2), strict=True)] == launches
 
 
 def test_several_block_tables(rank, tmp_path):
@@ -198,7 +218,7 @@ MISTAKES = {
     "a sum with the host's tensor": (MixedDevices, lambda x: x + torch.ones(x.shape[1])),
     "a kernel with the host's tensor": (
         MixedDevices,
-        lambda x: linear._activated(torch.ones(1, 2), "silu", True),
+        lambda x: linear._activated(torch.ones(1, 2), Gate("silu", True)),
     ),
     "an upload inside a graph": (MixedDevices, lambda x: torch.tensor([1], device=x.device)),
     "a list as an index inside a graph": (MixedDevices, lambda x: x[[0]]),

@@ -18,10 +18,9 @@ _FEWEST_LAYERS = {
 
 
 def kernel_names():
-    """Those that are launched. Only other kernels call the functions of `narrow_floats`."""
-    files = [
-        one for one in Path(kernels.__file__).parent.glob("*.py") if one.stem != "narrow_floats"
-    ]
+    """Those that are launched. Only other kernels call the functions of the helper modules."""
+    helpers = "activations", "codes", "launching", "narrow_floats"
+    files = [one for one in Path(kernels.__file__).parent.glob("*.py") if one.stem not in helpers]
     return {
         name
         for one in files

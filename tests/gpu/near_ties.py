@@ -5,10 +5,14 @@ may differ from the reference's. The reference then follows our choice, and chec
 within `ERROR` of its own would have made it.
 """
 
+import contextlib
+from unittest import mock
+
 import torch
 from torch.overrides import TorchFunctionMode
 
 from shardmesh_protos.v1.membership_pb2 import Admission
+from shardmesh_worker.backends.cuda.moe import Moe
 from shardmesh_worker.backends.reference import ReferenceBackend
 from shardmesh_worker.runner.sequence import Sequence
 
@@ -67,18 +71,18 @@ def assert_answer_follows(logits, sampling, prompt, answer):
                 torch.testing.assert_close(top, others, rtol=0, atol=2 * ERROR)
 
 
-class RecordedRouting(TorchFunctionMode):
-    """Keeps the experts that each router chooses. Nothing else in a model calls `topk`."""
+@contextlib.contextmanager
+def recorded_routing():
+    """Gives a list that gets the experts that each of a whole model's routers chooses."""
 
-    def __init__(self):
-        super().__init__()
-        self.choices = []
+    def record(moe, logits, chosen):
+        weights = choose(moe, logits, chosen)
+        choices.append(chosen.cpu().long())
+        return weights
 
-    def __torch_function__(self, function, types, arguments=(), options=None):
-        result = function(*arguments, **options or {})
-        if function in (torch.topk, torch.Tensor.topk):
-            self.choices.append(result.indices.cpu())
-        return result
+    choose, choices = Moe._launch_choice, []
+    with mock.patch.object(Moe, "_launch_choice", record):
+        yield choices
 
 
 class FollowedRouting(TorchFunctionMode):

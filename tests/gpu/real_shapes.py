@@ -26,6 +26,7 @@ _TYPES = {
     Fp8: (torch.uint8, torch.float32),
     Mxfp4: (torch.uint8, torch.uint8),
 }
+_ROWS = 1, 16, 32, 64, 128, 4096
 _SPANS = [Span(0, 1, [0]), Span(0, 2, [1])]
 
 
@@ -171,9 +172,9 @@ def _launch_latent_attention(model, backend, empty):
 def _launch_recurrence(heads, backend, empty):
     state, vector = backend.recurrent_state(heads, 1, 1), backend.vector(empty(1))
     extra = None if heads.is_delta else vector
-    state.begin_step([StateSpan(0, 3, 0)])
+    state.begin_step([StateSpan(0, 1, 0), StateSpan(0, 40, 1)])
     weights = Recurrence(vector, extra, vector, vector, extra)
-    state(0, weights, empty(3, heads.channels), empty(3, heads.heads * (1 + heads.is_delta)))
+    state(0, weights, empty(41, heads.channels), empty(41, heads.heads * (1 + heads.is_delta)))
 
 
 def _launch_ffn(model, backend, empty):
@@ -200,7 +201,8 @@ def _launch_ffn(model, backend, empty):
     else:
         gate_up = backend.gated_linear(mlp.gate, mlp.up, model.activation)
         down = backend.linear(mlp.down)
-    for x in (empty(1, hidden), empty(4096, hidden)):
+    per_row = max(1, number // 10)  # so that experts get each height of tile
+    for x in (empty(rows * per_row if rows > 1 else 1, hidden) for rows in _ROWS):
         moe(x, x) if number else down(gate_up(x))
 
 

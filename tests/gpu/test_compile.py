@@ -40,17 +40,26 @@ def lines_of(module, *arguments):
 )
 def test_every_kernel_compiles_to_code_that_suits_the_gpu(capability, shared_kib, dtype, models):
     compiled = lines_of("compile_kernels", capability, shared_kib * 1024, dtype, *models)
-    assert {one["kernel"] for one in compiled} == kernel_names()
+    unused = set() if capability >= 80 else {"scan_chunks"}
+    assert {one["kernel"] for one in compiled} == kernel_names() - unused
     assert [one for one in compiled if one["shared_bytes"] > shared_kib * 1024] == []
     assert [one for one in compiled if one["stack_bytes"] > SPILL_BUDGET] == []
 
-    matmuls = [one for one in compiled if one["kernel"] in ("attend", "multiply", "score_tokens")]
+    with_dots = "attend", "multiply", "score_tokens", "scan_chunks"
+    matmuls = [one for one in compiled if one["kernel"] in with_dots]
     assert {one["uses_tensor_cores"] for one in matmuls} == {capability >= 80}
 
     # The exponents of sigmoids and decays are no differences of large numbers.
-    softmaxes = [one for one in compiled if one["kernel"] not in ("gate", "convolve", "scan")]
+    others = "gate", "multiply", "multiply_row", "convolve", "scan", "scan_chunks"
+    softmaxes = [one for one in compiled if one["kernel"] not in others]
     softmaxes = [one for one in softmaxes if one["fused_exponents"] is not None]
-    assert {one["kernel"] for one in softmaxes} == {"attend", "merge_parts", "find_floors"}
+    assert {one["kernel"] for one in softmaxes} == {
+        "attend",
+        "merge_parts",
+        "route",
+        "adjust_logits",
+        "find_floors",
+    }
     assert [one for one in softmaxes if one["fused_exponents"]] == []
 
 

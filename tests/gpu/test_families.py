@@ -7,7 +7,7 @@ import torch
 
 from tests.gpu.device import FULL_SIZE, backend
 from tests.gpu.layers import few_layers
-from tests.gpu.near_ties import WITHOUT_TIES, FollowedRouting, RecordedRouting
+from tests.gpu.near_ties import WITHOUT_TIES, FollowedRouting, recorded_routing
 from tests.support.families import FAMILIES, save_family
 from tests.support.oracle import PROMISED, model_of
 from tests.support.quantized import save_quantized
@@ -28,17 +28,16 @@ def settings_of(family):
 
 def assert_like_transformers(folder, their_folder, *, follows=True):
     """transformers uses the experts that we chose, if its own routers nearly choose them too."""
-    steps, routing = STEPS if FULL_SIZE else [(2, 20 if follows else 6), (1, 1)], RecordedRouting()
+    steps = STEPS if FULL_SIZE else [(2, 20 if follows else 6), (1, 1)]
 
     def work(group):
-        decoder = decoder_of(folder, backend(torch.float32), group)
-        with routing if follows else contextlib.nullcontext():
-            return log_probabilities(decoder, steps)
+        return log_probabilities(decoder_of(folder, backend(torch.float32), group), steps)
 
-    ours, theirs = on_ranks(1, work), model_of(their_folder)
-    routers = len(routing.choices) // len(steps)
+    with recorded_routing() as routing:
+        ours, theirs = on_ranks(1, work), model_of(their_folder)
+    routers = len(routing) // len(steps) * follows
     owners = torch.cat([torch.repeat_interleave(torch.tensor(lengths)) for lengths in steps])
-    by_router = [torch.cat(routing.choices[number::routers]) for number in range(routers)]
+    by_router = [torch.cat(routing[number::routers]) for number in range(routers)]
     for sequence, (tokens, rows) in enumerate(zip(TOKENS, ours, strict=True)):
         choices = [chosen[owners == sequence] for chosen in by_router]
         followed = FollowedRouting(choices)

@@ -1,6 +1,7 @@
 """The runner with CUDA graphs, fed by the real planner with two steps in flight."""
 
 import collections
+import functools
 import gc
 import json
 import random
@@ -29,7 +30,12 @@ from shardmesh_worker.runner import graph_executor
 from shardmesh_worker.runner.batch import Batch
 from shardmesh_worker.runner.executor import EagerExecutor
 from shardmesh_worker.runner.graph_executor import GraphExecutor
-from shardmesh_worker.runner.graphs import capture_sizes, leave_default_stream
+from shardmesh_worker.runner.graphs import (
+    Graphs,
+    capture_sizes,
+    leave_default_stream,
+    prompt_capture_sizes,
+)
 from shardmesh_worker.runner.runner import Runner
 from shardmesh_worker.weights.reader import RandomWeights
 from tests.gpu.device import CPU_REFERENCE, DEVICE, FULL_SIZE, HALF_TYPES, backend
@@ -57,10 +63,15 @@ def decoder(folder, on):
     return decoder_of(folder, on, SingleRank())
 
 
-def device_runner(folder, dtype, *, graphs):
+def device_runner(folder, dtype, *, graphs, graph_tokens=STEP_TOKENS):
     """Its `launch`, and the sizes of the graphs that it has replayed since it started."""
+
+    def replay(graphs, sizes, size):
+        sizes.append(size)
+        Graphs.replay(graphs, size)
+
     gc.collect()  # an earlier test's graphs must not be freed while these live
-    on = backend(dtype, StepLimits(STEP_TOKENS, SEQUENCES, 256))
+    on = backend(dtype, StepLimits(STEP_TOKENS, SEQUENCES, 256, graph_tokens))
     leave_default_stream(DEVICE)
     executor = GraphExecutor(
         decoder(folder, on), Stage(SingleRank()), on.limits, KvLayout(), BLOCKS
@@ -69,8 +80,11 @@ def device_runner(folder, dtype, *, graphs):
         executor.warm_up()
     if graphs:
         executor.capture()
-    replay, replayed = executor.graphs.replay, []
-    executor.graphs.replay = lambda size: (replayed.append(size), replay(size))
+    replayed = {"decodes": [], "prompts": []}
+    for kind, sizes in zip(
+        (executor.graphs, executor.prompt_graphs), replayed.values(), strict=True
+    ):
+        kind.replay = functools.partial(replay, kind, sizes)
     return Runner(executor, Stage(SingleRank())).launch, replayed
 
 
@@ -141,7 +155,8 @@ def test_a_crowd_gets_the_answers_of_the_reference(untied_model, graphs):
     cell = Cell(crowd())
     answers = cell.answers(launch)
     assert cell.planner.preemptions
-    assert set(replayed) == (set(capture_sizes(SEQUENCES)) if graphs else set())
+    assert set(replayed["decodes"]) == (set(capture_sizes(SEQUENCES)) if graphs else set())
+    assert (len(set(replayed["prompts"])) > 1) == graphs
 
     reference = decoder(untied_model, CPU_REFERENCE)
     for (prompt, count, _), sampling, answer in zip(crowd(), cell.sampling, answers, strict=True):
@@ -151,12 +166,13 @@ def test_a_crowd_gets_the_answers_of_the_reference(untied_model, graphs):
 
 @pytest.mark.parametrize("dtype", HALF_TYPES, ids=str)
 def test_graphs_give_the_same_bits_as_eager_steps(tied_model, dtype):
+    """Prompts run eagerly in both, since a graph's padding would change cuBLAS's kernels."""
     requests = [([number, 7], 30 if FULL_SIZE else 3, STYLES[number]) for number in range(2)]
     (with_graphs, replayed), (eager, not_replayed) = (
-        device_runner(tied_model, dtype, graphs=graphs) for graphs in (True, False)
+        device_runner(tied_model, dtype, graphs=graphs, graph_tokens=0) for graphs in (True, False)
     )
     assert Cell(requests).answers(with_graphs) == Cell(requests).answers(eager)
-    assert (set(replayed), not_replayed) == ({2}, [])
+    assert (set(replayed["decodes"]), not_replayed["decodes"]) == ({2}, [])
 
 
 @pytest.mark.parametrize(
@@ -177,6 +193,9 @@ def test_a_padded_graph_keeps_each_rows_state_slot_and_rope_positions(
             for row in rows:
                 rope = np.full((3, 1), start + 10 * row, np.int32)
                 batch.add_decode(SequenceSpan(start, 1, [[row]], 2 - row, (), rope), row, [])
+            if start == 2:
+                span = SequenceSpan(0, 3, [[3]], 3)
+                batch.add_prefill(span, array("q", [4, 5, 6]), scored=0, samples=True)
             logits = executor.logits(executor.forward(batch))
         return logits.log_softmax(-1).cpu()
 
@@ -184,13 +203,13 @@ def test_a_padded_graph_keeps_each_rows_state_slot_and_rope_positions(
     leave_default_stream(DEVICE)
     monkeypatch.setattr(graph_executor, "capture_sizes", lambda _: [4])
     save_family(tmp_path, family, **few_layers(family, 2), **WITHOUT_TIES.get(family, {}))
-    limits = StepLimits(8, 4, 16)
-    sizes = Stage(SingleRank()), limits, KvLayout(), 3, 3
+    limits = StepLimits(8, 4, 16, graph_tokens=8)
+    sizes = Stage(SingleRank()), limits, KvLayout(), 4, 4
     ours = GraphExecutor(decoder(tmp_path, backend(torch.float32, limits)), *sizes)
     ours.capture()
     expected = decoded(EagerExecutor(decoder(tmp_path, CPU_REFERENCE), *sizes))
     assert (decoded(ours) - expected).abs().max() <= PROMISED
-    assert ours._size == 4
+    assert (ours._size, ours.prompt_graphs.sizes) == (4, [8])
 
 
 @pytest.mark.parametrize("sequences", [1, 3, 8, 100, 256, 5000])
@@ -200,6 +219,14 @@ def test_the_captured_sizes_cover_every_batch_with_little_padding(sequences):
     assert sizes[-1] == min(sequences, 512)
     for rows in range(1, sizes[-1] + 1):
         assert min(size for size in sizes if size >= rows) - rows <= max(7, rows / 4)
+
+
+@pytest.mark.parametrize("tokens", [2, 100, 1024])
+def test_the_sizes_for_prompts_cover_every_step_with_little_padding(tokens):
+    sizes = prompt_capture_sizes(tokens)
+    assert (sizes, sizes[-1]) == (sorted(set(sizes)), tokens)
+    for rows in range(1, tokens + 1):
+        assert min(size for size in sizes if size >= rows) - rows <= max(15, rows / 4)
 
 
 def test_random_weights_are_the_same_model_on_any_layout(tied_model):
@@ -218,13 +245,14 @@ def test_steps_are_queued_while_the_gpu_is_busy(untied_model):
     requests = [([number, 7, 8], 5, style) for number, style in enumerate(STYLES)]
     Cell(requests).answers(launch)  # torch's store of pinned memory fills
     cell, busy = Cell(requests), torch.cuda.Event()
-    replayed.clear()
+    for sizes in replayed.values():
+        sizes.clear()
 
     torch.cuda._sleep(4 * 10**9)  # cycles
     busy.record()
     prefill, decode = (launch(cell.step(cell.planner.plan())) for _ in range(2))
     assert not busy.query()
-    assert replayed == [4]
+    assert replayed == {"decodes": [4], "prompts": [16]}
     assert len(prefill().token_ids) == len(decode().token_ids) == 4
 
 

@@ -12,12 +12,13 @@ from shardmesh_worker.backends.cuda import comparisons, layer_comparisons
 from shardmesh_worker.backends.cuda.attention import PagedAttention
 from shardmesh_worker.backends.cuda.gpu import GpuProperties
 from shardmesh_worker.backends.cuda.kernel_check import agree_on_replacements, check_kernels
-from shardmesh_worker.backends.cuda.matmul import Matmul
+from shardmesh_worker.backends.cuda.linear import CudaLinear
+from shardmesh_worker.backends.cuda.moe import _Experts
 from shardmesh_worker.backends.cuda.operations import Operation
 from shardmesh_worker.distributed.collectives import SingleRank
 from shardmesh_worker.distributed.stage import Stage
 from shardmesh_worker.progress import Progress
-from tests.gpu.device import DEVICE, FULL_SIZE, HALF_TYPES, ON_GPU, backend
+from tests.gpu.device import AMPERE, DEVICE, FULL_SIZE, HALF_TYPES, ON_GPU, backend
 from tests.gpu.layers import few_layers, kernel_names, with_mrope
 from tests.gpu.meshes import VISIBLE_GPUS, launch
 from tests.support.attention import attention_of
@@ -49,8 +50,9 @@ SMALL = {
     "num_key_value_heads": 1,
 }
 OTHER_MODELS = {
+    "gate": "deepseek_v32",  # experts apply their activation in the matmul
     **dict.fromkeys(["score_tokens", "choose_tokens"], "deepseek_v32"),
-    **dict.fromkeys(["convolve", "scan"], "qwen3_5_text"),
+    **dict.fromkeys(["convolve", "scan", "scan_chunks"], "qwen3_5_text"),
 }
 
 
@@ -78,8 +80,8 @@ def other_models(tmp_path_factory):
 
 
 @torch.inference_mode()
-def checked(folder, dtype):
-    on = backend(dtype)
+def checked(folder, dtype, gpu=None):
+    on = backend(dtype, gpu=gpu)
     decoder = decoder_of(folder, on, SingleRank())
     return decoder, check_kernels(decoder, on, Progress.create())
 
@@ -93,8 +95,9 @@ def leave_out_the_slow_operations(monkeypatch, but=None):
     ):
         if but not in operation.kernels:
             monkeypatch.setattr(module, f"compare_{operation.title}", lambda *_: None)
-    if but != "multiply":
-        monkeypatch.setattr(Matmul, "_examples", lambda *_: [])
+    if but not in (*Operation.MATMUL.kernels, "gate"):
+        for layer in (CudaLinear, _Experts):
+            monkeypatch.setattr(layer, "_examples", lambda *_: [])
 
 
 def test_every_kernel_has_an_operation_and_is_broken_here():
@@ -132,7 +135,8 @@ def test_a_wrong_kernel_is_named_and_replaced(model, other_models, monkeypatch, 
     # Scores that are all a little too small would still be in the right order.
     damage = torch.Tensor.neg_ if kernel == "score_tokens" else slightly_wrong
     break_kernel(kernel, damage, monkeypatch.setattr)
-    decoder, diagnoses = checked(other_models.get(OTHER_MODELS.get(kernel), model[0]), HALF)
+    folder = other_models.get(OTHER_MODELS.get(kernel), model[0])
+    decoder, diagnoses = checked(folder, HALF, AMPERE if kernel == "scan_chunks" else None)
     expected = {one for one in Operation if kernel in one.kernels}
     assert decoder.backend.operations.replaced == expected
     assert len(diagnoses) == len(expected)
@@ -155,12 +159,12 @@ def test_with_no_kernel_that_launches_the_model_still_matches_transformers(
         with torch.inference_mode():
             ours = log_probabilities(decoder)
         assert_like_transformers(their_folder, ours, PROMISED)
-    assert replaced == set(Operation)
+    assert replaced == set(Operation) - {Operation.ACTIVATION}  # the reference matmul includes it
 
 
 def test_one_nan_is_enough(model, monkeypatch):
     leave_out_the_slow_operations(monkeypatch)
-    break_kernel("gate", not_a_number, monkeypatch.setattr)
+    break_kernel("add_norm", not_a_number, monkeypatch.setattr)
     (diagnosis,) = checked(model[0], HALF)[1]
     assert "results are not finite" in diagnosis.message
 

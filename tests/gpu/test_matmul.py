@@ -6,10 +6,21 @@ import torch
 from shardmesh_models.errors import ModelError
 from shardmesh_models.specs.ffns import MoeSpec
 from shardmesh_worker.backends.interface import Mlp, Router
+from shardmesh_worker.weights.eight_bit import EightBit
+from shardmesh_worker.weights.four_bit import FourBit
 from shardmesh_worker.weights.fp8 import Fp8
 from shardmesh_worker.weights.matrix import Dense, Weights
 from shardmesh_worker.weights.mxfp4 import Mxfp4
-from tests.gpu.device import DEVICE, FULL_SIZE, HALF_TYPES, REFERENCE, assert_close, backend, randn
+from tests.gpu.device import (
+    DEVICE,
+    FULL_SIZE,
+    HALF_TYPES,
+    OWN,
+    REFERENCE,
+    assert_close,
+    backend,
+    randn,
+)
 from tests.kernels.matrices import GROUPED
 
 TYPES = pytest.mark.parametrize("dtype", [torch.float32, *HALF_TYPES], ids=str)
@@ -24,34 +35,67 @@ def dense(outputs, inputs, group):
     ("name", "rows", "inputs", "group"),
     [
         ("four_bit", 1, 256, 128),
-        ("four_bit", 70, 80, 16),
+        ("four_bit", 1, 80, 16),
+        ("four_bit", 20, 80, 16),
+        ("symmetric_four_bit", 1, 96, 32),
         ("symmetric_four_bit", 3, 72, 24),
+        ("fp8_blocks", 1, 256, 128),
+        ("fp8_blocks", 9, 1024, 128),
         ("fp8_blocks", 70, 256, 128),
         ("fp8", 1, 72, 72),
+        ("fp8", 5, 72, 72),
+        ("eight_bit", 1, 96, 32),
         ("eight_bit", 3, 96, 32),
+        ("mxfp4", 1, 96, 32),
         ("mxfp4", 35, 96, 32),
+        *(
+            (name, rows, 4352, group)
+            for name, group in [("four_bit", 128), ("fp8_blocks", 128), ("mxfp4", 32)]
+            for rows in (1, 16, 17, 60, 200, 800) * FULL_SIZE
+        ),
     ],
 )
 def test_a_quantized_layer_matches_the_reference(dtype, name, rows, inputs, group):
     packed = Weights(GROUPED[name](72, inputs, group), randn(72, dtype=dtype))
     x = randn(rows, inputs + 8, dtype=dtype)[:, :inputs]  # as a gate's results may be
-    assert_close(backend(dtype).linear(packed)(x), REFERENCE.linear(packed)(x.float()), dtype)
+    ours, expected = backend(dtype).linear(packed), REFERENCE.linear(packed)(x.float())
+    for _ in range(2):  # a split matmul must leave its counters ready for the next
+        assert_close(ours(x), expected, dtype)
 
 
-@pytest.mark.parametrize("kind", [Fp8, Mxfp4])
-def test_every_code_has_its_exact_value(kind):
+@pytest.mark.parametrize("rows", [1, 5, 40])
+@pytest.mark.parametrize("name", ["dense", "four_bit", "fp8_blocks"])
+def test_a_matmul_with_its_activation_matches_the_reference(name, rows):
+    """It has the tiles of this GPU, or of an H100."""
+    dtype, matrix = HALF_TYPES[-1], GROUPED.get(name, dense)
+    gate, up = (Weights(matrix(96, 512, 128), randn(96, dtype=dtype)) for _ in range(2))
+    x, ours = randn(rows, 512, dtype=dtype), backend(dtype, gpu=OWN)
+    expected = REFERENCE.gated_linear(gate, up, "silu")(x.float())
+    assert_close(ours.gated_linear(gate, up, "silu")(x), expected, dtype)
+
+
+@TYPES
+@pytest.mark.parametrize("kind", [Fp8, Mxfp4, EightBit, FourBit])
+def test_every_code_has_its_exact_value(kind, dtype):
+    """In a tile, for a single row, and widened."""
     codes = torch.arange(256, dtype=torch.uint8).view(-1, 16)
-    if kind is Fp8:  # without the two codes for NaN
-        matrix = Fp8(codes.masked_fill(codes % 128 == 127, 0), torch.ones(16, 1))
-    else:
-        matrix = Mxfp4(codes, codes[:, 1:2].clamp(max=240))
-    ours = backend(torch.float32).linear(Weights(matrix))(torch.eye(matrix.slots, device=DEVICE))
-    assert torch.equal(ours.T.cpu(), matrix.widened())
+    codes, ones = torch.cat([codes, codes.roll(1, 1)]), torch.ones(32, 1)
+    matrix = {
+        Fp8: Fp8(codes.masked_fill(codes % 128 == 127, 0), ones),  # without the two codes for NaN
+        Mxfp4: Mxfp4(codes, codes[:, 1:2] // 16 + 120),
+        EightBit: EightBit(codes.view(torch.int8), ones),
+        FourBit: FourBit(codes, ones.half(), (codes[:, :1] // 16).half()),
+    }[kind]
+    layer = backend(dtype).linear(Weights(matrix))
+    rows, expected = torch.eye(matrix.slots, dtype=dtype, device=DEVICE), matrix.widened().T
+    for count in (16, 1):
+        assert torch.equal(torch.cat([*map(layer, rows.split(count))]).float().cpu(), expected)
+    assert torch.equal(layer(rows.repeat(50, 1))[: len(rows)].float().cpu(), expected)
 
 
 def test_block_scales_take_under_a_hundredth_of_the_memory():
     layer = backend(torch.float16).linear(Weights(GROUPED["fp8_blocks"](576, 256, 128)))
-    assert sum(part.nbytes for part in layer._parts.values()) < 1.01 * 576 * 256
+    assert sum(part.nbytes for part in layer._matrix.parts.values()) < 1.01 * 576 * 256
 
 
 def experts_of(spec, formats):
@@ -85,6 +129,8 @@ MOES = {
     "grouped, with block scales": (_GROUPED, range(2, 5), ["fp8_blocks"] * 3, 5),
     "block scales in only some": (_GROUPED, range(5, 8), ["fp8_blocks", "fp8", "fp8_blocks"], 5),
     "several tiles for an expert": (_BIASED, range(3), ["mxfp4"] * 3, 120),
+    "one token": (_GROUPED, range(1, 7), ["four_bit"] * 6, 1),
+    "a few tokens": (MoeSpec(32, "silu", 24, 2, True), range(12), ["dense"] * 12, 3),
     "one expert without up": (MoeSpec(40, "relu2", 3, 2, False), range(1, 2), ["dense"], 30),
 }
 if FULL_SIZE:
@@ -102,6 +148,18 @@ def test_a_moe_matches_the_reference(name, dtype):
     has_mine = expected.any(1)
     assert not ours[~has_mine].any()
     assert_close(ours[has_mine], expected[has_mine], dtype)
+
+
+@pytest.mark.parametrize("spec", [_GROUPED, _BIASED], ids=["groups", "softmax"])
+def test_a_token_of_nan_harms_no_other(spec):
+    """A graph's padding can be anything."""
+    dtype, router = HALF_TYPES[-1], router_of(spec)
+    experts = experts_of(spec, ["dense"] * spec.number)
+    moe = backend(dtype).moe(spec, router, range(spec.number), experts)
+    x, routed_by = randn(4, 64, dtype=dtype), randn(4, 24, dtype=dtype)
+    expected = moe(x, routed_by)
+    x[0] = routed_by[0] = torch.nan
+    assert torch.equal(moe(x, routed_by)[1:], expected[1:])
 
 
 def test_experts_in_different_formats_are_refused():

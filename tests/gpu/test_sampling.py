@@ -16,7 +16,7 @@ GREEDY = Draw(0, 0, 1, 0, 0)
 def pick(sampler, logits, choices):
     tokens = torch.empty(len(logits), dtype=torch.int64, device=DEVICE)
     sampler.begin_step(choices)
-    sampler.pick(logits, tokens)
+    sampler.pick(logits.clone(), tokens)
     sampler.remember(tokens)
     return tokens.tolist()
 

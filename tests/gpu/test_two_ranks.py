@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
+from shardmesh_common.network.addresses import free_ports
 from tests.gpu.device import FULL_SIZE, ON_GPU
 from tests.gpu.meshes import VISIBLE_GPUS, engine, launch
 from tests.support import images
@@ -15,12 +16,15 @@ from tests.support.oracle import (
     assert_matches_transformers,
     assert_scored_like_transformers,
 )
+from tests.support.telemetry import Metrics
 
 
 @contextlib.contextmanager
-def two_ranks(model, layout):
+def two_ranks(model, *flags):
     with Mesh() as mesh:
-        mesh.start("scheduler", model, layout, "--dtype=float32", *engine(16), **launch())
+        (mesh.metrics_port,) = free_ports(1)
+        flags += (f"--metrics-listen=127.0.0.1:{mesh.metrics_port}",)
+        mesh.start("scheduler", model, *flags, "--dtype=float32", *engine(16), **launch())
         mesh.start("router", **launch())
         if ON_GPU and len(VISIBLE_GPUS) == 1:
             # NCCL refuses two ranks on one GPU, unless it takes them for two hosts.
@@ -43,7 +47,7 @@ def test_a_pipeline_takes_images(tmp_path):
 
 @pytest.fixture(scope="module")
 def mesh(tied_model):
-    with two_ranks(tied_model, "-tp=2") as running:
+    with two_ranks(tied_model, "-tp=2", "--speculative-method=ngram") as running:
         yield running
 
 
@@ -63,13 +67,23 @@ def test_two_ranks_match_transformers(mesh, tied_model):
     assert list(status.diagnoses) == []
 
 
+def test_two_ranks_accept_the_same_drafts(mesh):
+    def passes():
+        return Metrics(mesh.metrics_port)("step_seconds_count")
+
+    before, count = passes(), 100 if FULL_SIZE else 8
+    reply = mesh.client.generate([9] * 4, greedy(count, logit_bias={9: 100}))
+    assert reply.token_ids == [9] * count
+    assert 0 < passes() - before <= count * 0.75
+
+
 @pytest.mark.full_size
 def test_a_rank_that_dies_does_not_leave_its_peer_waiting_in_a_graph(mesh):
     expected = mesh.client.generate([5], greedy(5)).token_ids
     rank = psutil.Process(mesh.group().ranks[1].pid)  # first, since a GPU ends the stream soon
-    chunks = mesh.client.stream([5], greedy(400), timeout=150)
+    chunks = mesh.client.stream([5], greedy(200), timeout=150)
     count = len(next(chunks).token_ids)
     rank.kill()
-    assert count + sum(len(chunk.token_ids) for chunk in chunks) == 400
+    assert count + sum(len(chunk.token_ids) for chunk in chunks) == 200
     assert mesh.group().epoch == 2
     assert mesh.client.generate([5], greedy(5)).token_ids == expected

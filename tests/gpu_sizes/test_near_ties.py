@@ -9,7 +9,6 @@ from shardmesh_protos.v1.tokens_pb2 import SampledToken, Sampling
 from tests.gpu.near_ties import (
     ERROR,
     FollowedRouting,
-    RecordedRouting,
     assert_answer_follows,
     can_sample,
     reference_token,
@@ -88,9 +87,7 @@ def test_a_wrong_log_probability_is_rejected(change):
 
 
 def follow_a_router_whose_last_choice_is_behind_by(gap):
-    with RecordedRouting() as ours:
-        torch.tensor([[3, 1, 1 + gap, 0]]).softmax(1).topk(2)
-    with FollowedRouting(ours.choices):
+    with FollowedRouting([torch.tensor([[0, 2]])]):
         return torch.topk(torch.tensor([[3, 1 + gap, 1, 0]]).softmax(1), 2)[1].tolist()
 
 

@@ -44,6 +44,7 @@ def attend(
     tiles,
     tables,
     out,
+    partials,
     maxima,
     totals,
     stride,
@@ -54,7 +55,11 @@ def attend(
     q, rounded = rows.view(len(rows), stride // size, size)[:, :queries], cache_dtype(rows.dtype)
     q = q if ropes is None else torch.cat([q, ropes.view(len(rows), queries, -1)], -1)
     q, most_keys = q.to(rounded).float(), constants["CHOSEN"] or 2**30
-    tiles = tiles[: grid[0] // kvs * len(Tile._fields)].view(grid[0] // kvs, len(Tile._fields))
+    assert len(tiles) >= grid[0] // kvs
+    tiles = tiles[: grid[0] // kvs]
+    (live,) = tiles[:, Tile._fields.index("length")].nonzero(as_tuple=True)
+    if not len(live):
+        return
 
     def read(table, keys, rows=None):
         """Keys and values, each [tile, query head or one for all, key, dimension]."""
@@ -81,7 +86,6 @@ def attend(
         return (mixed / total).transpose(1, 2), highest[..., 0, 0], total[..., 0, 0]
 
     if constants["DECODES"]:
-        (live,) = tiles[:, Tile._fields.index("length")].nonzero(as_tuple=True)
         tile, step = Tile(*tiles[live].T[..., None]), constants["KEYS"]
         last = tile.start.clamp(max=most_keys - 1)
         begin = (last + 1 - (window or 2**30)).clamp(min=0)
@@ -93,11 +97,12 @@ def attend(
         mixed, maxima[live], totals[live] = softmax(
             tile.first_token, last, keys, keys < end, *known, tile.part == 0
         )
-        out[live] = mixed[:, 0]
+        partials[live], is_whole = mixed[:, 0], tile.parts[:, 0] == 1
+        out[tile.first_token[is_whole, 0]] = mixed[is_whole].flatten(1).to(out.dtype)
         return
     height, packed = constants["ROWS"] * grid[1], constants["PACKED"]
     read_span = functools.cache(lambda table, *ends: read(table, torch.arange(*ends)[None]))
-    for first_token, start, length, table, part, _ in tiles.tolist():
+    for first_token, start, length, table, part, _ in tiles[live].tolist():
         begin = max(0, start + 1 - window) if window else 0
         end = min(((part + 1) * height - 1) // packed + 1, length)
         tokens = torch.arange(part * height // packed, end)[None]
@@ -113,13 +118,16 @@ def attend(
 
 
 def merge_parts(grid, partials, maxima, totals, first_parts, out, SCALE, **_):
-    begin, end = first_parts[: grid[0], None], first_parts[1 : grid[0] + 1, None]
+    (split,) = (first_parts[: grid[0] + 1].diff() > 1).nonzero(as_tuple=True)
+    if not len(split):
+        return
+    begin, end = first_parts[split, None], first_parts[split + 1, None]
     parts = begin + torch.arange((end - begin).max())
     is_own, parts = (parts < end)[..., None], parts.minimum(end - 1)
     scores = maxima[parts]
     weights = ((scores - scores.amax(1, keepdim=True)) * SCALE).exp2() * totals[parts] * is_own
     mixed = (weights[..., None] * partials[parts]).sum(1) / weights.sum(1)[..., None]
-    out[: grid[0]] = mixed.flatten(1)
+    out[split] = mixed.flatten(1).to(out.dtype)
 
 
 def score_tokens(

@@ -84,13 +84,9 @@ def test_int8_is_close_to_the_model_and_the_same_in_any_batch(tied_model):
     assert 1e-3 < sum(errors) / len(errors) < 0.2
 
 
-@pytest.mark.parametrize(
-    ("flags", "words"),
-    [
-        ({"quantization": "int8"}, "needs the cpu back end"),
-        ({"speculative_method": "ngram"}, "no speculative"),
-    ],
-)
-def test_a_back_end_refuses_what_it_does_not_declare(tied_model, flags, words):
-    with pytest.raises(OperatorError, match=words), engine(tied_model, like_a_gpu=True, **flags):
+def test_a_back_end_refuses_what_it_does_not_declare(tied_model):
+    with (
+        pytest.raises(OperatorError, match="needs the cpu back end"),
+        engine(tied_model, like_a_gpu=True, quantization="int8"),
+    ):
         pass

@@ -23,6 +23,7 @@ from shardmesh_scheduler.serving.request import Request
 from shardmesh_scheduler.settings import EngineSettings
 from shardmesh_worker.agent.rank_process import RankSpec
 from shardmesh_worker.backends.reference import ReferenceBackend
+from shardmesh_worker.distributed.collectives import SingleRank
 from shardmesh_worker.distributed.stage import Stage
 from shardmesh_worker.distributed.stopwatch import Stopwatch
 from shardmesh_worker.progress import Progress
@@ -83,8 +84,8 @@ def ask(prompt, max_tokens, *, images=(), regex="", **sampling):
 
 
 class Engine:
-    def __init__(self, folder, settings):
-        self.folder, self.runners = folder, {}
+    def __init__(self, folder, settings, device):
+        self.folder, self.runners, self._device = folder, {}, torch.device(device)
         self._settings, self.model = settings, describe_model(str(folder), settings)
         self._inbox = queue.SimpleQueue()
         self._queues = [queue.SimpleQueue() for _ in range(settings.group_size)]
@@ -99,11 +100,12 @@ class Engine:
         stages = [one for _ in everyone[::size] for one in thread_groups(size)]
         self._groups = everyone + stages
         for number, groups in enumerate(zip(stages, everyone, strict=True)):
-            pool.submit(self._run_rank, number, Stage(*groups))
+            stage = Stage(*groups) if len(everyone) > 1 else Stage(SingleRank())
+            pool.submit(self._run_rank, number, stage)
         while len(self.runners) < len(self._ranks):
             self._receive()
         self.ready = [rank.ready for rank in self._ranks]
-        limits = limits_of(self.model, self._settings, "cpu", self.ready)
+        limits = limits_of(self.model, self._settings, self._device.type, self.ready)
         self.group = Group(1, self._ranks, limits)
 
     def stop(self):
@@ -168,15 +170,15 @@ class Engine:
             config_json=source.config_json,
             settings=self.model.rank_settings,
         )
-        place.settings.step_tokens = self._settings.step_tokens("cpu")
-        place.settings.sequences = self._settings.sequences("cpu")
+        place.settings.step_tokens = self._settings.step_tokens(self._device.type)
+        place.settings.sequences = self._settings.sequences(self._device.type)
         weights = WeightsCopy(folder=str(self.folder), draft_folder=source.draft.location)
         try:
             preparation = Preparation(
-                RankSpec("", "", 0, 0, "cpu", 1), place, stage, link, progress
+                RankSpec("", "", 0, 0, str(self._device), 1), place, stage, link, progress
             )
             link.send(runner=(runner := preparation.run(weights)))
-            serve_steps(runner, link, progress, Stopwatch(torch.device("cpu")))
+            serve_steps(runner, link, progress, Stopwatch(self._device))
         except Exception as error:
             self._inbox.put((rank, error))
 
@@ -190,7 +192,7 @@ def _one_at_a_time(method, lock):
 
 
 @contextlib.contextmanager
-def engine(folder, tp=1, pp=1, *, like_a_gpu=False, **flags):
+def engine(folder, tp=1, pp=1, *, device="cpu", like_a_gpu=False, **flags):
     """`like_a_gpu` gives plain torch the warm-up, padded graphs and late tokens of a GPU.
 
     The arithmetic is float32 unless a `dtype` is named, since only that is within TOLERANCE.
@@ -211,7 +213,10 @@ def engine(folder, tp=1, pp=1, *, like_a_gpu=False, **flags):
         settings = EngineSettings(tensor_parallel_size=tp, pipeline_parallel_size=pp, **flags)
         settings.check()
         exits.callback(torch.set_num_threads, torch.get_num_threads())
-        running, pool = Engine(folder, settings), exits.enter_context(ThreadPoolExecutor(tp * pp))
+        running, pool = (
+            Engine(folder, settings, device),
+            exits.enter_context(ThreadPoolExecutor(tp * pp)),
+        )
         exits.callback(running.stop)
         running.start(pool)
         yield running

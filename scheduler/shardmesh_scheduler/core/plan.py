@@ -16,6 +16,7 @@ class Limits:
     stages: int = 1
     draft_tokens: int = 0  # for a sequence in a pass, each of which may become a further token
     passes: int = 1  # in a step
+    step_seconds: float = 0.05  # that several passes may take together
     # On CPU a full step takes so long that one more, queued behind it, only delays new requests.
     queues_behind_full_step: bool = True
     kv_layout: KvLayout = field(default_factory=KvLayout)

@@ -23,10 +23,11 @@ from shardmesh_scheduler.telemetry import metrics
 from shardmesh_scheduler.telemetry.rank_timings import RankTime, RankTimings
 
 MAX_WAITING = 4096
-# On CPU, each step's messages take a core from the ranks for a millisecond or more. So quick passes
-# share a step, for as long as a reader would not notice and a new request hardly waits.
+# A step's messages take a millisecond or more, of a core that CPU ranks need, or of the time that
+# a GPU has for a pass of a small model. So quick passes share a step, for as long as a reader
+# would not notice and a new request hardly waits.
 _MAX_PASSES = 8
-_STEP_SECONDS = 0.05
+_CPU_STEP_SECONDS, _GPU_STEP_SECONDS = 0.05, 0.008
 
 
 class Crash(enum.Enum):
@@ -64,7 +65,8 @@ def limits_of(
         prefix_caching=settings.enable_prefix_caching,
         stages=settings.pipeline_parallel_size,
         draft_tokens=model.rank_settings.draft_tokens,
-        passes=_MAX_PASSES if is_serial else 1,
+        passes=_MAX_PASSES if settings.pipeline_parallel_size == 1 else 1,
+        step_seconds=_CPU_STEP_SECONDS if device == "cpu" else _GPU_STEP_SECONDS,
         queues_behind_full_step=not is_serial,
     )
 
@@ -86,7 +88,7 @@ class Group:
         self._by_client: Counter[int] = Counter()
         self._arrivals: set[int] = set()  # the requests that no step has passed over yet
         self.grammars = Grammars(ranks[-len(ranks) // limits.stages])
-        self._stages = limits.stages
+        self._stages, self._step_seconds = limits.stages, limits.step_seconds
         for rank in ranks:
             rank.on_result, rank.on_compiled = self.confirm, self._release
 
@@ -200,7 +202,7 @@ class Group:
         for _ in range(step.passes):  # to an operator, each is a step
             metrics.STEP_SECONDS.observe(seconds)
         self.timings.add(step.times, step.passes)
-        self._passes = max(1, int(_STEP_SECONDS / (seconds or _STEP_SECONDS)))
+        self._passes = max(1, int(self._step_seconds / (seconds or self._step_seconds)))
         if self._traces_steps:
             requests = (self.requests.get(chunk.sequence.id) for chunk in step.plan.chunks)
             spans = [request.trace.span for request in requests if request]

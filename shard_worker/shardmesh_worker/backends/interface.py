@@ -5,7 +5,7 @@ times a numpy one, which would show between the CPU's short kernels.
 """
 
 import abc
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
@@ -71,6 +71,26 @@ class Span(NamedTuple):
     rope: NDArray[np.int32] | None = None  # M-RoPE's [axis, token], if not the tokens' positions
 
 
+class SpanColumns(Sequence[Span]):
+    """Spans by their fields, for a back end that would only take them apart again."""
+
+    def __init__(self, *columns: Sequence[Any]) -> None:
+        self.starts, self.lengths, self.blocks, self.ropes = self._columns = columns
+
+    @classmethod
+    def of(cls, spans: Sequence[Span]) -> "SpanColumns":
+        return spans if isinstance(spans, SpanColumns) else cls(*zip(*spans, strict=True))
+
+    def __len__(self) -> int:
+        return len(self.starts)
+
+    def __iter__(self) -> Iterator[Span]:
+        return map(Span, *self._columns)
+
+    def __getitem__(self, index: Any) -> Any:
+        return [*self][index]
+
+
 class Draw(NamedTuple):
     """How to pick a token from one row of logits."""
 
@@ -103,7 +123,7 @@ class Choice(NamedTuple):
 
 class Capabilities(NamedTuple):
     weight_formats: Collection[type[Matrix]]
-    # The host has each token as it is sampled, as speculation and several passes in a step need.
+    # The host has each token as it is sampled.
     is_synchronous: bool = True
     # Its kernels are compiled at warm-up, where they are checked, and can be captured in graphs.
     compiles_kernels: bool = False
@@ -184,7 +204,8 @@ class RecurrentState(Protocol[Rows]):
 
     def begin_step(self, spans: Sequence[StateSpan]) -> None: ...
 
-    def copy(self, source: int, target: int) -> None: ...
+    def copy(self, source: Any, target: Any) -> None:
+        """From slot to slot. A GPU also takes tensors of slots."""
 
     def __call__(self, layer: int, weights: Recurrence, qkv: Rows, rates: Rows, /) -> Rows:
         """The convolution, then the recurrence. `ReferenceState` spells both out.

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -10,10 +11,16 @@ from torch import Tensor
 
 from shardmesh_protos.v1.membership_pb2 import RankSettings
 
-# More than the steps that the scheduler has in flight, so a buffer is free when its turn comes.
+# More than the steps that the scheduler has in flight. Only steps of several passes wait for one.
 _HOST_BUFFERS = 4
 # Triton compiles a kernel anew for a pointer that is not aligned.
 _ALIGNMENT = 16
+# A larger step keeps the GPU busy for longer than Python needs to launch it.
+_GRAPH_TOKENS = 1024
+# A graph launches idle programs for each prompt that it could have.
+GRAPH_PROMPTS = 32
+# Up to about here a GPU waits for the weights, so that further rows cost little.
+_DRAFT_ROWS = 64
 
 
 class StepLimits(NamedTuple):
@@ -22,10 +29,31 @@ class StepLimits(NamedTuple):
     tokens: int
     sequences: int
     length: int  # of a sequence
+    graph_tokens: int = 0  # the most of a step with prompts that is replayed from a graph
+    draft_rows: int = 0  # the most tokens of a GPU's pass with draft tokens
 
     @classmethod
     def of(cls, settings: RankSettings) -> Self:
-        return cls(settings.step_tokens, settings.sequences, settings.max_length)
+        graph_tokens = 0 if settings.enforce_eager else min(settings.step_tokens, _GRAPH_TOKENS)
+        draft_rows = min(settings.step_tokens, _DRAFT_ROWS) if settings.draft_tokens else 0
+        sizes = settings.step_tokens, settings.sequences, settings.max_length
+        return cls(*sizes, graph_tokens, draft_rows)
+
+    @property
+    def spans(self) -> int:
+        """A graph's padding may be one more, and attention takes each draft token as one."""
+        return max(self.sequences + 1, self.draft_rows)
+
+    def fits_graph(self, tokens: int, prompts: int) -> bool:
+        """Then a step's launches depend only on its tokens, and on whether any span has several."""
+        return tokens <= self.graph_tokens and prompts <= GRAPH_PROMPTS
+
+
+def count_decodes(lengths: Sequence[int]) -> int:
+    """The spans of one token that lead a step. All after them count as prompts."""
+    if max(lengths) == 1:
+        return len(lengths)
+    return next(index for index, length in enumerate(lengths) if length > 1)
 
 
 class Marker:

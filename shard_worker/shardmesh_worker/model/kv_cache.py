@@ -1,11 +1,12 @@
 """The KV cache of a rank's layers, behind a `KvLayout`'s tables, and their recurrent state."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Generic, NamedTuple
+from typing import TYPE_CHECKING, Generic, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 
 from shardmesh_models.kv_layout import KvLayout
 from shardmesh_models.sharding import LatentHeads, StateHeads
@@ -17,9 +18,12 @@ from shardmesh_worker.backends.interface import (
     PagedAttention,
     RecurrentState,
     Rows,
-    Span,
+    SpanColumns,
     StateSpan,
 )
+
+if TYPE_CHECKING:  # it needs Triton
+    from shardmesh_worker.backends.cuda.attention import PagedStep
 
 
 class SequenceSpan(NamedTuple):
@@ -70,9 +74,13 @@ class KvCache(Generic[Rows]):
                 self._tables.append((table, paged))
                 self.attend |= {layer: partial(paged, row) for row, layer in enumerate(served)}
 
-    def begin_step(self, spans: Sequence[SequenceSpan]) -> None:
-        def in_table(table: int) -> list[Span]:
-            return [Span(one.start, one.length, one.tables[table], one.rope) for one in spans]
+    def begin_step(self, spans: Sequence[SequenceSpan], *, token_by_token: bool = False) -> None:
+        """With `token_by_token`, attention takes each token as one that decodes."""
+        attended = [one for span in spans for one in _tokens_of(span)] if token_by_token else spans
+        starts, lengths, tables, _, _, ropes = zip(*attended, strict=True)
+
+        def in_table(table: int) -> SpanColumns:
+            return SpanColumns(starts, lengths, [own[table] for own in tables], ropes)
 
         for table, paged in self._tables:
             paged.begin_step(in_table(table))
@@ -83,5 +91,16 @@ class KvCache(Generic[Rows]):
                 [StateSpan(s.start, s.length, s.state_slot, s.state_saves) for s in spans]
             )
 
+    def shift(self, by: Tensor) -> None:
+        """Move each decoding token so many positions on. Only the cuda back end can."""
+        for cache in (*(paged for _, paged in self._tables), *self._latents):
+            cast("PagedStep", cache).shift(by)
+
     def positions(self, tokens: int) -> Ids:
         return self._tables[0][1].positions(tokens)
+
+
+def _tokens_of(span: SequenceSpan) -> Iterator[SequenceSpan]:
+    for token in range(span.length):
+        rope = None if span.rope is None else span.rope[:, token : token + 1]
+        yield SequenceSpan(span.start + token, 1, span.tables, rope=rope)

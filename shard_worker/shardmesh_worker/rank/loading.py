@@ -80,7 +80,7 @@ class Loader:
         backend = self._backend(settings, dtype)
         model = replace(model, splits_only_outputs=self._computes_alike(backend))
         reader = self._reader(model, layers, weights, dtype, report)
-        _check_capabilities(backend, reader.model, settings)
+        _check_capabilities(backend, reader.model)
         decoder: Decoder[Any] = Decoder(reader, backend, group, self._progress)
         images = self._image_encoding(decoder, reader) if decoder.shard.sees_images else None
         draft: Model[Any] | None = MtpHead(decoder, reader, group) if settings.mtp else None
@@ -149,13 +149,9 @@ class Loader:
         )
 
 
-def _check_capabilities(backend: Backend[Any], model: Architecture, settings: RankSettings) -> None:
+def _check_capabilities(backend: Backend[Any], model: Architecture) -> None:
     if model.weight_format == Int8Format() and Int8 not in backend.capabilities.weight_formats:
         raise OperatorError(
             f"--quantization int8 needs the cpu back end, and this rank has {backend.name}. "
             "Leave the flag out, or serve a quantized checkpoint."
-        )
-    if settings.draft_tokens and not backend.capabilities.is_synchronous:
-        raise OperatorError(
-            f"The {backend.name} back end has no speculative decoding. Leave its flags out."
         )

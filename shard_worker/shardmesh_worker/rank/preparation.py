@@ -25,15 +25,12 @@ from shardmesh_worker.rank.gpu_memory import GpuMemory
 from shardmesh_worker.rank.kv_budget import CacheSize, cache_size
 from shardmesh_worker.rank.link import SchedulerLink
 from shardmesh_worker.rank.loading import Loaded, Loader
+from shardmesh_worker.rank.speculation_setup import SpeculationSetup
 from shardmesh_worker.resources import usable_cores
 from shardmesh_worker.runner.executor import EagerExecutor
 from shardmesh_worker.runner.graph_executor import GraphExecutor
 from shardmesh_worker.runner.graphs import leave_default_stream
 from shardmesh_worker.runner.runner import Runner
-from shardmesh_worker.speculation.draft_model import DraftModel
-from shardmesh_worker.speculation.mtp import MtpDrafts
-from shardmesh_worker.speculation.ngram import ngram_drafts
-from shardmesh_worker.speculation.proposer import CHEAP_ROWS, Proposer
 
 if TYPE_CHECKING:  # it needs Triton
     from shardmesh_worker.backends.cuda.backend import CudaBackend
@@ -61,10 +58,11 @@ class Preparation:
         self._device = torch.device(spec.device)
         self._threads = spec.threads or max(1, usable_cores() // place.cpu_sharers)
         self._memory = GpuMemory(self._device) if self._device.type == "cuda" else None
-        self._captures = not settings.enforce_eager
+        self._fits_graphs = True
         self._limits = StepLimits.of(settings)
         self._layout = KvLayout.of_windows(settings.kv_windows, settings.max_length)
-        self._draft_slots = CHEAP_ROWS if settings.draft_tokens else 0
+        self._speculation = SpeculationSetup(settings, stage, self._layout)
+        self._draft_slots = self._speculation.state_slots
         # No warm-up shows this peak, which only a long context reaches.
         self._attention_bytes = attention_working_bytes(settings.sequences, settings.max_length)
 
@@ -83,21 +81,19 @@ class Preparation:
         loaded.probe()
         model, diagnoses = loaded.model, []
         if model.backend.capabilities.compiles_kernels:
-            diagnoses = self._check_kernels(cast(Decoder[Any], model))
+            diagnoses = self._check_kernels(loaded)
             # A graph holds the cache's address, so these first graphs serve only to measure memory.
-            measured = self._warm_executor(model, CacheSize(0))
+            measured = self._warm_runner(loaded, CacheSize(0))
             self._link.send(phase=pb.Phase(name="warming"))  # a later fault is not the graphs'
             size = self._cache_size(loaded, self._attention_bytes)
             del measured
             self._release_memory()
-            executor = self._warm_executor(model, size)
+            runner = self._warm_runner(loaded, size)
         else:
             size = self._cache_size(loaded, _REFERENCE_ACTIVATION_BYTES + self._attention_bytes)
-            slots = size.state_slots + self._draft_slots
-            executor = EagerExecutor(
-                model, self._stage, self._limits, self._layout, size.blocks, slots
-            )
-        runner = Runner(executor, self._stage, loaded.images, self._proposer(loaded, size))
+            executor = self._executor(EagerExecutor, model, size)
+            speculation = self._speculation.on_the_host(loaded, size)
+            runner = Runner(executor, self._stage, loaded.images, speculation)
         ready = pb.RankReady(
             kv_blocks=size.blocks,
             state_slots=size.state_slots,
@@ -130,16 +126,6 @@ class Preparation:
         )
         return loaded
 
-    def _proposer(self, loaded: Loaded, size: CacheSize) -> Proposer | None:
-        if not (most := self._place.settings.draft_tokens):
-            return None
-        slots = range(size.state_slots, size.state_slots + self._draft_slots)
-        if not loaded.draft:
-            return Proposer(ngram_drafts, most, slots)
-        executor = EagerExecutor(loaded.draft, self._stage, self._limits, self._layout, size.blocks)
-        kind = MtpDrafts if self._place.settings.mtp else DraftModel
-        return Proposer(kind(executor), most, slots)
-
     def _block_bytes(self, loaded: Loaded) -> int:
         """The draft model's cache has the same blocks."""
         models = filter(None, (loaded.model, loaded.draft))
@@ -154,35 +140,53 @@ class Preparation:
         block_bytes = self._block_bytes(loaded)
         return cache_size(self._layout, block_bytes, state_bytes, settings, room, sharers)
 
-    def _check_kernels(self, decoder: Decoder[Any]) -> list[Diagnosis]:
+    def _check_kernels(self, loaded: Loaded) -> list[Diagnosis]:
         from shardmesh_worker.backends.cuda.kernel_check import agree_on_replacements, check_kernels
 
         self._link.send(phase=pb.Phase(name="warming"))
         warn_without_tensor_cores(self._device)
-        started, backend = time.monotonic(), cast("CudaBackend", decoder.backend)
-        diagnoses = check_kernels(decoder, backend, self._progress)
+        started, backend = time.monotonic(), cast("CudaBackend", loaded.model.backend)
+        diagnoses = check_kernels(cast(Decoder[Any], loaded.model), backend, self._progress)
         _log.info("%s checked its kernels in %.1f s", self._name, time.monotonic() - started)
-        self._captures &= agree_on_replacements(backend, self._stage)
+        self._fits_graphs = agree_on_replacements(backend, self._stage)
+        if self._place.settings.draft_tokens and not self._fits_graphs:
+            _log.warning("%s serves without speculation, which needs its kernels.", self._name)
         if Operation.ATTENTION not in backend.operations.replaced:
             self._attention_bytes = 0
         self._release_memory()
         return diagnoses
 
-    def _warm_executor(self, model: Model[Any], size: CacheSize) -> EagerExecutor:
+    def _executor(
+        self, kind: type[EagerExecutor], model: Model[Any], size: CacheSize
+    ) -> EagerExecutor:
+        slots = size.state_slots + self._draft_slots
+        return kind(model, self._stage, self._limits, self._layout, size.blocks, slots)
+
+    def _warm_runner(self, loaded: Loaded, size: CacheSize) -> Runner:
         self._link.send(phase=pb.Phase(name="warming"))
         self._progress.advance(Activity.COMPUTING)
         leave_default_stream(self._device)
-        kind = GraphExecutor if self._captures else EagerExecutor
-        executor = kind(model, self._stage, self._limits, self._layout, *size)
+        captures = self._fits_graphs and not self._place.settings.enforce_eager
+        executor = self._executor(GraphExecutor if captures else EagerExecutor, loaded.model, size)
         executor.warm_up()
+        speculation = None
+        if self._fits_graphs:
+            speculation = self._speculation.on_the_device(loaded, size, executor)
         if isinstance(executor, GraphExecutor):
             self._link.send(phase=pb.Phase(name="capturing"))
             with self._progress.counting_as(Activity.CAPTURING):
                 executor.capture()
+                if speculation:
+                    speculation.verifier.prepare(captures=True)
             if size.blocks:
-                count, most = len(executor.graphs.sizes), executor.graphs.sizes[-1]
-                _log.info("%s has graphs for %d batch sizes up to %d", self._name, count, most)
-        return executor
+                decodes, prompts = executor.graphs.sizes, executor.prompt_graphs.sizes
+                _log.info(
+                    "%s has graphs for %d batch sizes up to %d, and for prompts up to %d tokens",
+                    *(self._name, len(decodes), decodes[-1], max(prompts, default=0)),
+                )
+        elif speculation:
+            speculation.verifier.prepare(captures=False)
+        return Runner(executor, self._stage, loaded.images, speculation)
 
     def _release_memory(self) -> None:
         self._progress.advance(Activity.COMPUTING)

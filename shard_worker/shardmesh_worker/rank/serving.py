@@ -1,5 +1,6 @@
 """A rank's loop: take a step from the scheduler, and give back its result."""
 
+import contextlib
 import queue
 import threading
 from collections.abc import Callable, Iterator
@@ -31,7 +32,8 @@ def serve_steps(
     for step in steps:
         reporter.expect()
         stopwatch.start()
-        awaited = runner.launch(step)
+        with reporter.launching(step):
+            awaited = runner.launch(step)
         reporter.add(awaited, stopwatch.stop())
     if reporter.failure:
         raise reporter.failure
@@ -65,6 +67,12 @@ class _Reporter:
         with self._lock:
             self._unreported += 1
             self._progress.advance(Activity.COMPUTING)
+
+    def launching(self, step: Step) -> contextlib.AbstractContextManager[None]:
+        """The host can queue only a few passes, and then waits for the GPU."""
+        if step.passes > 1:
+            return self._progress.counting_as(self._waiting)
+        return contextlib.nullcontext()
 
     def add(
         self, result: Callable[[], StepResult], stamp: Callable[[StepResult], StepResult]

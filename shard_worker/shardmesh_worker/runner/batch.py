@@ -1,6 +1,7 @@
 """What an executor computes in one forward pass."""
 
 from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from shardmesh_worker.model.inputs import MultimodalInputs
@@ -31,10 +32,19 @@ class Batch:
         if samples:
             self.sampled_rows.append(len(self.token_ids) - 1)
 
-    def add_decode(self, span: SequenceSpan, sampler_row: int, drafts: list[int]) -> None:
+    def add_decode(self, span: SequenceSpan, sampler_row: int, drafts: Sequence[int]) -> None:
         row = len(self.token_ids)
         self.spans.append(span)
         self.token_ids.extend([0, *drafts])
         self.decode_rows.append(row)
         self.sampler_rows.append(sampler_row)
         self.sampled_rows += range(row, row + span.length)
+
+    def add_decodes(self, spans: list[SequenceSpan], sampler_rows: list[int]) -> None:
+        """Without drafts."""
+        rows = range(len(self.token_ids), len(self.token_ids) + len(spans))
+        self.spans += spans
+        self.token_ids += array("q", [0]) * len(spans)
+        self.decode_rows += rows
+        self.sampler_rows += sampler_rows
+        self.sampled_rows += rows

@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch import Tensor
@@ -17,6 +17,9 @@ from shardmesh_worker.model.inputs import ForwardContext
 from shardmesh_worker.model.kv_cache import KvCache, SequenceSpan
 from shardmesh_worker.runner.batch import Batch
 from shardmesh_worker.sampling.logprobs import logprobs_of
+
+if TYPE_CHECKING:  # it needs Triton
+    from shardmesh_worker.backends.cuda.sampling import TritonSampler
 
 # The default of --max-logprobs. More take little memory beside the logits.
 _ALTERNATIVES = 20
@@ -47,7 +50,7 @@ class EagerExecutor:
             state_slots + 1,
         )
         self.sampler = model.backend.sampler(model.vocab_size, limits.sequences + 1)
-        self._padding = Choice(limits.sequences, Draw(0, 0, 1, 0, 0), Penalties())
+        self.padding = Choice(limits.sequences, Draw(0, 0, 1, 0, 0), Penalties())
         self._padding_block = array("i", [blocks])
         self._padding_slot = state_slots
         self._stage = stage
@@ -74,23 +77,43 @@ class EagerExecutor:
         self.sampler.begin_step(choices)
         return self._pick(logits)
 
-    def warm_up(self) -> None:
-        """Compile every kernel, and take as much memory as any step will."""
-        limits, batches = self.limits, [self._padded(Batch(), self.limits.sequences)]
+    def draw(self, logits: Tensor, keys: Tensor, is_kept: Tensor | None = None) -> Tensor:
+        """For a GPU's speculation: with the staged choices, and noise that the device has chosen.
+
+        The sequences that `is_kept` marks remember their tokens.
+        """
+        sampler, tokens = cast("TritonSampler", self.sampler), torch.empty_like(keys)
+        if self._stage.samples:
+            sampler.pick(logits, tokens, keys.view(torch.uint64))
+        tokens = self._stage.group.all_gather(tokens)[0]
+        if is_kept is not None:
+            sampler.remember(tokens, is_kept)
+        return tokens
+
+    def largest_batches(self) -> list[Batch]:
+        """Of one sequence and of all, in decoding and in prefill."""
+        limits, batches = self.limits, []
         for sequences in (1, limits.sequences):
+            batches.append(batch := Batch())
+            rows = [self.padding.sampler_row] * sequences
+            batch.add_decodes([self.padding_span(1)] * sequences, rows)
             tokens = min(limits.tokens, sequences * limits.length)
             batches.append(batch := Batch())
             for length in (len(split(tokens, sequences, i)) for i in range(sequences)):
-                span, token_ids = self._padding_span(length), array("q", [0] * length)
+                span, token_ids = self.padding_span(length), array("q", [0] * length)
                 batch.add_prefill(span, token_ids, scored=0, samples=True)
+        return batches
+
+    def warm_up(self) -> None:
+        """Compile every kernel, and take as much memory as any step will."""
         self.sampler.load_history(0, torch.zeros(2, dtype=torch.int64), prompt_length=1)
-        for batch in batches:
+        for batch in self.largest_batches():
             hidden = self.backend.residual(len(batch.token_ids), self.model.hidden_size)
             states = self.forward(batch, None if self._stage.is_first else hidden)
             if self._stage.is_last:
                 logits = self.logits(states)
                 kept = logits[self.backend.indices(range(len(logits)))]
-                picked = self.sample(logits, [self._padding] * len(kept))
+                picked = self.sample(logits, [self.padding] * len(kept))
                 logprobs_of(kept, torch.as_tensor(picked), _ALTERNATIVES)
         Marker(self.backend.device).place().wait()
 
@@ -105,11 +128,6 @@ class EagerExecutor:
         self.sampler.remember(tokens)
         return tokens
 
-    def _padding_span(self, length: int) -> SequenceSpan:
+    def padding_span(self, length: int) -> SequenceSpan:
         table = self._padding_block * blocks_for(length)
         return SequenceSpan(0, length, [table] * self.cache.table_count, self._padding_slot)
-
-    def _padded(self, batch: Batch, size: int) -> Batch:
-        for _ in range(size - len(batch.spans)):
-            batch.add_decode(self._padding_span(1), self._padding.sampler_row, [])
-        return batch

@@ -1,12 +1,13 @@
-"""CUDA graphs of the decode step, for a fixed set of batch sizes."""
+"""CUDA graphs of a step, for a fixed set of sizes."""
 
 import bisect
+import copy
 from collections.abc import Callable
+from typing import Self
 
 import torch
 
-# A larger step keeps the GPU busy for longer than Python needs to launch it.
-_LARGEST = 512
+_LARGEST = 512  # rows. A larger batch replays a graph for prompts.
 
 
 def capture_sizes(sequences: int) -> list[int]:
@@ -14,6 +15,13 @@ def capture_sizes(sequences: int) -> list[int]:
     top = min(sequences, _LARGEST)
     sizes = [1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, _LARGEST, 32)]
     return [size for size in sizes if size < top] + [top]
+
+
+def prompt_capture_sizes(tokens: int) -> list[int]:
+    """For steps with prompts. Padding adds at most 15 tokens or a quarter of the step."""
+    sizes = [*range(16, 128, 16), *range(128, 256, 32), *range(256, 512, 64)]
+    sizes += range(512, tokens, 128)
+    return [size for size in sizes if size < tokens] + [tokens] * (tokens > 1)
 
 
 def leave_default_stream(device: torch.device) -> None:
@@ -26,16 +34,22 @@ def leave_default_stream(device: torch.device) -> None:
 class Graphs:
     """A process frees all its graphs together: freeing one frees the cuBLAS workspace of all."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, *, captures: bool = True) -> None:
         self.sizes: list[int] = []
         self._replays: dict[int, Callable[[], object]] = {}
         # Graphs may share their memory, since they run in turn and keep no result in it.
-        self._pool = torch.cuda.graph_pool_handle() if device.type == "cuda" else None
+        self._pool = torch.cuda.graph_pool_handle() if captures and device.type == "cuda" else None
+
+    def sibling(self) -> Self:
+        """For other work, in the same memory."""
+        other = copy.copy(self)
+        other.sizes, other._replays = [], {}
+        return other
 
     def capture(self, size: int, work: Callable[[], object]) -> None:
         """`work` has run before, and reads and writes only tensors that outlive the graph."""
         bisect.insort(self.sizes, size)
-        if self._pool is None:  # a CPU has no graphs, but it pads to the same sizes
+        if self._pool is None:  # without graphs, the work still pads to the same sizes
             self._replays[size] = work
             return
         graph = torch.cuda.CUDAGraph()

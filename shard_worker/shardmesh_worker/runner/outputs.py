@@ -1,5 +1,6 @@
 """A step's result, gathered while it is queued. Only `result` waits for a device."""
 
+import itertools
 from array import array
 from collections import defaultdict
 from typing import NamedTuple
@@ -39,6 +40,12 @@ class Sampled:
         copy = start_download(tokens) if isinstance(tokens, Tensor) else tokens.copy()
         self.tokens = Download(copy, Marker(device).place())
 
+    def wait(self) -> list[list[int]]:
+        """Each sequence's tokens."""
+        self.tokens.arrival.wait()
+        tokens: list[list[int]] = self.tokens.values.reshape(-1, 1).tolist()
+        return tokens
+
     def details(self) -> dict[int, SampledToken]:
         """By row, for the tokens of which there is more to say than their ids."""
         details: dict[int, SampledToken] = defaultdict(SampledToken)
@@ -48,6 +55,25 @@ class Sampled:
             if fault:
                 details[row].grammar_fault = fault
         return details
+
+
+class Verified:
+    """The tokens of a GPU's pass with `width` drafts a sequence, on their way to the host."""
+
+    def __init__(
+        self, sequences: list[Sequence], width: int, tokens: Tensor, accepted: Tensor
+    ) -> None:
+        self.sequences, self.width = sequences, width
+        self._downloads = [start_download(one[: len(sequences)]) for one in (tokens, accepted)]
+        self._arrival = Marker(tokens.device).place()
+
+    def wait(self) -> list[list[int]]:
+        self._arrival.wait()
+        rows = zip(*(one.tolist() for one in self._downloads), strict=True)
+        return [tokens[: accepted + 1] for tokens, accepted in rows]
+
+    def details(self) -> dict[int, SampledToken]:
+        return {}
 
 
 class _Scores(NamedTuple):
@@ -61,7 +87,7 @@ class StepOutputs:
     def __init__(self, step: Step, sampling: list[Sequence]) -> None:
         """`sampling` are the sequences whose tokens this rank reports, in the step's order."""
         self.passes = 0
-        self.sampled: list[Sampled] = []
+        self.sampled: list[Sampled | Verified] = []
         self._scores: list[_Scores] = []
         self._epoch, self._number, self._sampling = step.epoch, step.number, sampling
 
@@ -75,20 +101,33 @@ class StepOutputs:
     def result(self, done: Marker) -> StepResult:
         done.wait()
         result = StepResult(epoch=self._epoch, number=self._number, passes=self.passes)
-        tokens: dict[Sequence, list[tuple[int, SampledToken | None]]] = defaultdict(list)
-        for sampled in self.sampled if self._sampling else ():
-            details = sampled.details()
-            for row, token_id in enumerate(sampled.tokens.values.tolist()):
-                tokens[sampled.sequences[row]].append((token_id, details.get(row)))
-        in_order = [token for sequence in self._sampling for token in tokens[sequence]]
-        result.counts.extend([len(tokens[sequence]) for sequence in self._sampling])
-        result.token_ids.extend([token_id for token_id, _ in in_order])
-        for place, (token_id, detail) in enumerate(in_order):
-            if detail is not None:
-                detail.token_id = token_id
-                result.details[place].CopyFrom(detail)
+        only = self.sampled[0] if len(self.sampled) == 1 else None
+        if isinstance(only, Sampled) and only.sequences == self._sampling:  # as in a large batch
+            result.counts.extend([1] * len(self._sampling))
+            result.token_ids.extend(only.tokens.values.tolist())
+            details = only.details()
+        else:
+            details = self._gather_passes(result)
+        for place, detail in details.items():
+            detail.token_id = result.token_ids[place]
+            result.details[place].CopyFrom(detail)
         for sequence_id, start, token_ids, logprobs in self._scores:
             scores = result.prompt_scores[sequence_id]
             scores.start = scores.start or start
             logprobs.report([scores.tokens.add(token_id=token) for token in token_ids])
         return result
+
+    def _gather_passes(self, result: StepResult) -> dict[int, SampledToken]:
+        """Adds each sequence's tokens, and returns the details by their places among those."""
+        tokens: dict[Sequence, list[int]] = {sequence: [] for sequence in self._sampling}
+        details: list[tuple[Sequence, int, SampledToken]] = []  # with its place among its own
+        for sampled in self.sampled if self._sampling else ():
+            for sequence, own in zip(sampled.sequences, sampled.wait(), strict=True):
+                tokens[sequence] += own
+            for row, detail in sampled.details().items():
+                sequence = sampled.sequences[row]
+                details.append((sequence, len(tokens[sequence]) - 1, detail))
+        result.counts.extend([*map(len, tokens.values())])
+        result.token_ids.extend([*itertools.chain.from_iterable(tokens.values())])
+        firsts = dict(zip(tokens, itertools.accumulate(result.counts, initial=0), strict=False))
+        return {firsts[sequence] + place: detail for sequence, place, detail in details}

@@ -19,6 +19,7 @@ from shardmesh_worker.runner.executor import EagerExecutor
 from shardmesh_worker.runner.outputs import Sampled, StepOutputs
 from shardmesh_worker.runner.sequence import Sequence
 from shardmesh_worker.sampling.grammars import Grammars
+from shardmesh_worker.speculation.device_speculation import DeviceSpeculation
 from shardmesh_worker.speculation.proposer import Proposer
 
 if TYPE_CHECKING:  # it imports transformers
@@ -32,6 +33,7 @@ class _Chunk:
     sequence: Sequence
     length: int
     samples: bool
+    decodes: bool = False
     drafts: list[int] = field(default_factory=list)  # of this pass
     rollbacks: list[tuple[int, int]] = field(default_factory=list)  # see Sequence.span
     scored: range = range(0)  # the positions of the prompt's tokens that it scores
@@ -43,28 +45,34 @@ class Runner:
         executor: EagerExecutor,
         stage: Stage,
         images: "ImageEncoding | None" = None,
-        proposer: Proposer | None = None,
+        speculation: Proposer | DeviceSpeculation | None = None,
     ) -> None:
         self.grammars = Grammars()
         self.executor = executor
         self.stage = stage
         self._images = images
-        self._proposer = proposer
+        self._proposer = speculation if isinstance(speculation, Proposer) else None
+        self._on_device = speculation if isinstance(speculation, DeviceSpeculation) else None
         self._sequences: dict[int, Sequence] = {}
+        self._decoding: dict[int, _Chunk] = {}  # by sequence id. Each step has the same one.
         self._free_rows = list(range(executor.limits.sequences))
+        self._vocab_size = executor.model.vocab_size
         self._logit_rows = executor.backend.capabilities.logit_rows or executor.limits.sequences
 
     def launch(self, step: Step) -> Callable[[], StepResult]:
         """Queue the step. What is returned waits for its result, and any thread may call it."""
         for sequence_id in step.released_ids:
             self._free_rows.append(self._sequences.pop(sequence_id).sampler_row)
+            self._decoding.pop(sequence_id, None)
         for admission in step.admissions:
             self._admit(admission)
         chunks = self._read_chunks(step.chunks)
         sampling = [chunk.sequence for chunk in chunks if chunk.samples and self.stage.samples]
         outputs = StepOutputs(step, sampling)
         for _ in range(step.passes or 1):
-            if chunks := [chunk for chunk in chunks if chunk.sequence.room]:
+            if self._on_device and self._speculate(self._on_device, chunks, outputs):
+                outputs.passes += 1
+            elif chunks := [one for one in chunks if one.sequence.computed < one.sequence.end]:
                 self._pass(chunks, outputs)
                 outputs.passes += 1
         return functools.partial(outputs.result, Marker(self.executor.backend.device).place())
@@ -83,19 +91,36 @@ class Runner:
             sampler.load_bias(row, sequence.bias)
 
     def _read_chunks(self, columns: Chunks) -> list[_Chunk]:
-        chunks, blocks = [], iter(columns.new_blocks)
-        rows = zip(columns.sequence_ids, columns.counts, columns.block_counts, strict=True)
-        for sequence_id, length, block_count in rows:
-            sequence = self._sequences[sequence_id]
-            if block_count:
-                sequence.add_blocks(list(itertools.islice(blocks, block_count)))
-            samples = sequence.computed + length >= sequence.admitted_length
-            chunks.append(_Chunk(sequence, length, samples))
+        ids, blocks = columns.sequence_ids[:], iter(columns.new_blocks)
+        for sequence_id, count in zip(ids, columns.block_counts[:], strict=True):
+            if count:
+                self._sequences[sequence_id].add_blocks(list(itertools.islice(blocks, count)))
+        known, lengths = self._decoding.get, columns.counts[:]
+        chunks = [known(id) or self._chunk(id, n) for id, n in zip(ids, lengths, strict=True)]
         if columns.last_tokens and self.stage.is_first:  # only the last stage has sampled them
             indices, sampler = self.executor.backend.indices, self.executor.sampler
             sampler_rows = indices([chunk.sequence.sampler_row for chunk in chunks])
             sampler.last_tokens[sampler_rows] = indices(list(columns.last_tokens))
         return chunks
+
+    def _chunk(self, sequence_id: int, length: int) -> _Chunk:
+        sequence = self._sequences[sequence_id]
+        samples = sequence.computed + length >= sequence.admitted_length
+        chunk = _Chunk(sequence, length, samples, sequence.is_decoding)
+        if chunk.decodes:
+            self._decoding[sequence_id] = chunk
+        return chunk
+
+    def _speculate(
+        self, speculation: DeviceSpeculation, chunks: list[_Chunk], outputs: StepOutputs
+    ) -> bool:
+        if not (sequences := [chunk.sequence for chunk in chunks if chunk.sequence.room]):
+            return False
+        if all(one.takes_device_drafts for one in sequences):
+            self._restrict(sequences)
+        if verified := speculation.try_pass(sequences):
+            outputs.sampled.append(verified)
+        return verified is not None
 
     def _pass(self, chunks: list[_Chunk], outputs: StepOutputs) -> None:
         executor, stage, hidden = self.executor, self.stage, None
@@ -115,24 +140,28 @@ class Runner:
         sampling, row = [chunk for chunk in chunks if chunk.samples], len(batch.scored_rows)
         for first in range(0, len(sampling), self._logit_rows):
             some = sampling[first : first + self._logit_rows]
-            count = sum(1 + len(chunk.drafts) for chunk in some)
+            count = len(some) + (sum(len(one.drafts) for one in some) if self._proposer else 0)
             self._sample(some, executor.logits(states[row : row + count]), outputs)
             row += count
         if self._proposer and self._proposer.observe:
             self._proposer.observe([chunk.sequence for chunk in chunks], batch.spans, every_state)
+        if self._on_device:
+            self._on_device.proposer.observe([one.sequence for one in chunks], batch, every_state)
 
     def _batch(self, chunks: list[_Chunk]) -> Batch:
         batch = Batch()
+        if self._on_device:
+            batch.wants_all_states = self._on_device.proposer.reads_states
         if self._proposer:
             batch.wants_all_states = self._proposer.observe is not None
-            slots = iter(self._proposer.state_slots)
-            decoding = [chunk for chunk in chunks if chunk.sequence.is_decoding]
-            rows = sum(chunk.length for chunk in chunks)
-            proposed = self._proposer.propose([chunk.sequence for chunk in decoding], rows)
-            for chunk, drafts in zip(decoding, proposed, strict=True):
-                chunk.drafts = drafts
-                chunk.rollbacks = [(count + 1, next(slots)) for count in range(len(drafts))]
-        for chunk in chunks:
+            self._propose(self._proposer, chunks)
+        sequences, device = [chunk.sequence for chunk in chunks], self.executor.backend.device
+        # Those that only decode come first. They are most of a large step, so they go together.
+        plain = 0 if self._proposer else ([one.decodes for one in chunks] + [False]).index(False)
+        leading = sequences[:plain]
+        spans = [one.next_token_span() for one in leading]
+        batch.add_decodes(spans, [one.sampler_row for one in leading])
+        for chunk in chunks[plain:]:
             sequence, start = chunk.sequence, chunk.sequence.computed
             span = sequence.span(chunk.length, chunk.rollbacks)
             if sequence.is_decoding:
@@ -141,15 +170,23 @@ class Runner:
                 chunk.scored = sequence.scored(chunk.length)
                 token_ids = sequence.tokens[start : start + chunk.length]
                 batch.add_prefill(span, token_ids, len(chunk.scored), chunk.samples)
-            sequence.computed += chunk.length
-            if chunk.samples and sequence.grammar:
-                sequence.grammar.start_mask()
-        sequences, device = [chunk.sequence for chunk in chunks], self.executor.backend.device
+        for chunk in chunks:
+            chunk.sequence.computed += chunk.length
+            if chunk.sequence.grammar and chunk.samples:
+                chunk.sequence.grammar.start_mask()
         with encoder_peers(self.stage, device, sequences, batch.spans) as peers:
             if self._images:
                 batch.images = self._images.inputs(sequences, batch.spans, peers)
                 batch.wants_all_states |= batch.images.needs_all_rows
         return batch
+
+    def _propose(self, proposer: Proposer, chunks: list[_Chunk]) -> None:
+        slots, rows = iter(proposer.state_slots), sum(chunk.length for chunk in chunks)
+        decoding = [chunk for chunk in chunks if chunk.sequence.is_decoding]
+        proposed = proposer.propose([chunk.sequence for chunk in decoding], rows)
+        for chunk, drafts in zip(decoding, proposed, strict=True):
+            chunk.drafts = drafts
+            chunk.rollbacks = [(count + 1, next(slots)) for count in range(len(drafts))]
 
     def _score_prompts(self, chunks: list[_Chunk], states: Any, outputs: StepOutputs) -> None:
         """Logits are a collective, so all ranks of the stage compute them."""
@@ -163,17 +200,20 @@ class Runner:
 
     def _sample(self, chunks: list[_Chunk], logits: Tensor, outputs: StepOutputs) -> None:
         """A draft token is accepted if it is the very token that is drawn, so no answer changes."""
+        if not self.executor.backend.capabilities.is_synchronous:
+            outputs.sampled.append(sampled := self._draw([one.sequence for one in chunks], logits))
+            if self._on_device:
+                self._on_device.follow(sampled)
+            return
         firsts = itertools.accumulate((1 + len(chunk.drafts) for chunk in chunks), initial=0)
         going, place = list(zip(chunks, firsts, strict=False)), 0
         while going:
             rows = logits if len(going) == logits.shape[0] else logits[[row for _, row in going]]
             outputs.sampled.append(sampled := self._draw([one.sequence for one, _ in going], rows))
-            if not self.executor.backend.capabilities.is_synchronous:
-                return
             drawn, going = going, []
             for (chunk, row), token_id in zip(drawn, sampled.tokens.values.tolist(), strict=True):
                 sequence = chunk.sequence
-                sequence.tokens.append(token_id)
+                sequence.append([token_id])
                 if chunk.drafts[place : place + 1] == [token_id] and sequence.room:
                     going.append((chunk, row + 1))
                     sequence.computed += 1
@@ -185,16 +225,23 @@ class Runner:
                         state.copy(chunk.rollbacks[place][1], sequence.state_slot)
             place += 1
 
+    def _restrict(self, sequences: list[Sequence]) -> list[Sequence]:
+        """Returns those whose masks may change again."""
+        if not self.stage.samples:
+            return []
+        changing, size = [one for one in sequences if not one.has_final_mask], self._vocab_size
+        # A GPU's host waits only for the masks of grammars and bad words.
+        self.executor.sampler.restrict({one.sampler_row: one.allowed(size) for one in changing})
+        return [one for one in changing if not one.has_final_mask]
+
     def _draw(self, sequences: list[Sequence], logits: Tensor) -> Sampled:
-        executor, size = self.executor, logits.shape[1]
-        if self.stage.samples:  # a GPU's host waits only for the masks of grammars and bad words
-            executor.sampler.restrict({one.sampler_row: one.allowed(size) for one in sequences})
+        executor, changing = self.executor, self._restrict(sequences)
         sampled = Sampled(sequences, logits, reports=self.stage.samples)
         tokens = executor.sample(logits, [one.choice() for one in sequences])
         sampled.download(tokens, executor.backend.device)
-        for row, sequence in enumerate(sequences):
+        for row, sequence in enumerate(sequences if changing else ()):
             if sequence.grammar:
                 sequence.grammar.unread.append(functools.partial(sampled.tokens.item, row))
-            if self.stage.samples and sequence.rules.needs_tokens:
+            if sequence.rules.needs_tokens:
                 sequence.rules.unread.append(functools.partial(sampled.tokens.item, row))
         return sampled

@@ -1,9 +1,9 @@
 """What a rank keeps of a request. All of it can be rebuilt from the token ids."""
 
-import hashlib
 import struct
 from array import array
 from dataclasses import dataclass
+from hashlib import blake2b
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -18,6 +18,10 @@ from shardmesh_worker.model.inputs import ImageKv
 from shardmesh_worker.model.kv_cache import SequenceSpan
 from shardmesh_worker.sampling.grammars import Grammars, GrammarState
 from shardmesh_worker.sampling.masks import TokenRules, narrowed
+
+_pack_position, _unpack_key = struct.Struct("<I").pack, struct.Struct(">Q").unpack
+# A third of the time of a named tuple's constructor, which a step calls hundreds of times.
+_new = tuple.__new__
 
 
 class _Image(NamedTuple):
@@ -59,7 +63,7 @@ class Sequence:
         sampling = admission.sampling
         self.id = admission.sequence_id
         self.sampler_row = sampler_row
-        # Sampled tokens are appended only where the back end is synchronous.
+        # On a GPU, sampled tokens are appended only for speculation, and a pass late.
         self.tokens = array("q", admission.token_ids)
         self.computed = admission.cached_tokens  # the position at which its next chunk starts
         self.prompt_length = admission.prompt_length
@@ -86,28 +90,49 @@ class Sequence:
             self.bias = Bias(torch.tensor(token_ids), torch.tensor(values))
         if grammars and admission.grammar_id:
             self.grammar = grammars.state(admission.grammar_id, self.tokens[self.prompt_length :])
-        self._max_length = admission.max_length
+        self.end = 0  # it may compute up to here, by its blocks and until it ends
+        self._last_end = admission.max_length - 1
         self._scores_prompt = sampling.HasField("prompt_logprobs")
         self._shaping = sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p
-        self._noise_source = sampling.seed, sampling.choice
+        self._noise = blake2b(struct.pack("<qI", sampling.seed, sampling.choice), digest_size=8)
         self.rules = TokenRules(sampling, self.tokens[self.prompt_length :])
         self._stop_tokens = tuple(sampling.stop_token_ids)
         self._shortest = self.prompt_length + sampling.min_tokens
+        self.has_final_mask = False  # `allowed` would give the same again
+        self._has_token_rules = bool(admission.grammar_id) or self.rules.needs_tokens
+        self._is_greedy = not sampling.temperature  # then it needs no noise
+        draw = Draw(*self._shaping, 0)
+        self._choice = Choice(sampler_row, draw, self.penalties, self.bias is not None)
 
     @property
     def is_decoding(self) -> bool:
         return self.computed >= self.admitted_length
 
     @property
+    def takes_device_drafts(self) -> bool:
+        """Whether a GPU can draw several of its tokens in one graph, without the host."""
+        is_plain = self.alternatives is None and not self._has_token_rules and not self.image_kvs
+        return is_plain and self.is_decoding and self.computed >= self._shortest
+
+    @property
     def room(self) -> int:
-        """How many more tokens it may compute, by its blocks and until it ends."""
-        if self.tokens[-1] in self._stop_tokens and len(self.tokens) > self.admitted_length:
-            return 0
-        return min(len(self.tables[0]) * BLOCK_TOKENS, self._max_length - 1) - self.computed
+        """How many more tokens it may compute."""
+        return max(0, self.end - self.computed)
+
+    def append(self, token_ids: list[int]) -> None:
+        self.tokens.extend(token_ids)
+        if token_ids[-1] in self._stop_tokens:
+            self.end = self._last_end = 0
 
     def add_blocks(self, blocks: list[int]) -> None:
         for index, table in enumerate(self.tables):
             table.extend(blocks[index :: len(self.tables)])
+        self.end = min(len(self.tables[0]) * BLOCK_TOKENS, self._last_end)
+
+    def next_token_span(self) -> SequenceSpan:
+        if self._rope is not None:
+            return self.span(1, [])
+        return _new(SequenceSpan, (self.computed, 1, self.tables, self.state_slot, (), None))
 
     def span(self, length: int, drafts: list[tuple[int, int]]) -> SequenceSpan:
         """Its next tokens, and then drafts, of which each has a slot for the state before it."""
@@ -117,30 +142,29 @@ class Sequence:
                 (at - start, to) for at, to in self._snapshots.items() if 0 < at - start <= length
             ]
         length += len(drafts)
-        rope = self._rope_positions(start, length)
+        rope = None if self._rope is None else _rope_positions(self._rope, start, length)
         return SequenceSpan(start, length, self.tables, self.state_slot, saves, rope)
 
-    def _rope_positions(self, start: int, length: int) -> NDArray[np.int32] | None:
-        if self._rope is None:
-            return None
-        wanted = np.arange(start, start + length, dtype=np.int32)
-        known = np.minimum(wanted, self._rope.shape[1] - 1)  # after that, only text follows
-        positions: NDArray[np.int32] = self._rope.take(known, axis=1) + (wanted - known)
-        return positions
-
     def choice(self) -> Choice:
+        if self._is_greedy:
+            return self._choice
         draw = self.draw(self.computed)
-        return Choice(self.sampler_row, draw, self.penalties, self.bias is not None)
+        return _new(Choice, (self.sampler_row, draw, self.penalties, self.bias is not None))
 
     def draw(self, position: int) -> Draw:
-        source = struct.pack("<qII", *self._noise_source, position)
-        key = int.from_bytes(hashlib.blake2b(source, digest_size=8).digest())
-        return Draw(*self._shaping, key)
+        noise = self._noise.copy()
+        noise.update(_pack_position(position))
+        return _new(Draw, self._shaping + _unpack_key(noise.digest()))
+
+    def noise_keys(self, first: int, count: int) -> list[int]:
+        """For so many positions. None at all if it is greedy."""
+        return [self.draw(first + n).noise_key for n in range(0 if self._is_greedy else count)]
 
     def allowed(self, vocab_size: int) -> Mask | None:
         """None allows all. Waits for the mask that the grammar has started."""
         banned = self._stop_tokens if self.computed < self._shortest else ()
         mask = self.rules.mask(vocab_size, banned)
+        self.has_final_mask = not banned and not self._has_token_rules
         if not self.grammar or (bits := self.grammar.mask()) is None:
             return mask
         # A grammar that has nothing more to say wins over min_tokens.
@@ -154,6 +178,13 @@ class Sequence:
         """The prompt's positions that its next chunk scores. Each row scores the next token."""
         end = min(self.computed + length + 1, self.prompt_length) if self._scores_prompt else 0
         return range(self.computed + 1, end)
+
+
+def _rope_positions(known: NDArray[np.int32], start: int, length: int) -> NDArray[np.int32]:
+    wanted = np.arange(start, start + length, dtype=np.int32)
+    nearest = np.minimum(wanted, known.shape[1] - 1)  # after that, only text follows
+    positions: NDArray[np.int32] = known.take(nearest, axis=1) + (wanted - nearest)
+    return positions
 
 
 def _mrope_positions(images: list[_Image]) -> NDArray[np.int32]:

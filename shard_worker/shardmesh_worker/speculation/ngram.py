@@ -2,7 +2,7 @@
 
 from shardmesh_worker.runner.sequence import Sequence
 
-_NGRAMS = (6, 4, 3)
+NGRAMS = (6, 4, 3)
 
 
 def ngram_drafts(sequences: list[Sequence], counts: list[int]) -> list[list[int]]:
@@ -13,7 +13,7 @@ def _what_followed(sequence: Sequence, count: int) -> list[int]:
     """What came after the latest place where the text ended as it does now."""
     tokens, size = sequence.tokens, sequence.tokens.itemsize
     text = tokens.tobytes()
-    for length in _NGRAMS:
+    for length in NGRAMS:
         ending, before = text[-length * size :], len(text) - size
         while (found := text.rfind(ending, 0, before)) > 0 and found % size:
             before = found + len(ending) - 1  # it straddled tokens

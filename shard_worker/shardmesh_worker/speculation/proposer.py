@@ -1,11 +1,11 @@
-"""How many draft tokens each sequence gets.
+"""How many draft tokens each sequence gets, where the host has each token at once.
 
 Every rank of a stage proposes the same ones, since all this depends on token ids alone.
 """
 
 from collections.abc import Callable
 
-from shardmesh_worker.runner.sequence import Sequence
+from shardmesh_worker.runner.sequence import Drafting, Sequence
 from shardmesh_worker.speculation.mtp import MtpDrafts
 
 # Up to about here a pass waits for the weights, so that further rows cost little.
@@ -35,9 +35,12 @@ class Proposer:
         return self._drafts(sequences, counts)
 
     def record(self, sequence: Sequence, proposed: int, accepted: int) -> None:
-        """Propose more while the acceptance rate is high, and ever more rarely while it is zero."""
-        state, is_whole = sequence.drafting, accepted == proposed
-        state.width = min(self._most, 2 * state.width) if is_whole else max(2, accepted + 1)
-        state.misses = 0 if accepted else min(state.misses + 1, _LONGEST_PAUSE.bit_length())
-        state.pause = 2**state.misses // 2 if state.misses > 1 else 0
-        state.computed = min(state.computed, sequence.computed)
+        adapt(sequence.drafting, self._most, proposed, accepted)
+        sequence.drafting.computed = min(sequence.drafting.computed, sequence.computed)
+
+
+def adapt(state: Drafting, most: int, proposed: int, accepted: int) -> None:
+    """Propose more while the acceptance rate is high, and ever more rarely while it is zero."""
+    state.width = min(most, 2 * state.width) if accepted == proposed else max(2, accepted + 1)
+    state.misses = 0 if accepted else min(state.misses + 1, _LONGEST_PAUSE.bit_length())
+    state.pause = 2**state.misses // 2 if state.misses > 1 else 0

@@ -15,7 +15,7 @@ _widened = WeakTensorKeyDictionary()
 
 
 def _launcher(kernel, grid):
-    def launch(*arguments, num_warps=None, num_stages=None, **constants):
+    def launch(*arguments, num_warps=None, num_stages=None, launch_pdl=False, **constants):
         _KERNELS[kernel.fn.__name__](grid, *arguments, **constants)
 
     return launch

@@ -2,21 +2,21 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
-import numpy as np
 import torch
 import triton
 from torch import Tensor
 
-from shardmesh_models.sharding import Heads, blocks_for
+from shardmesh_models.sharding import BLOCK_TOKENS, Heads, blocks_for
 from shardmesh_models.specs.attention import Attention
 from shardmesh_worker.backends.cuda.gpu import GpuProperties
 from shardmesh_worker.backends.cuda.kernels import attention as kernels
 from shardmesh_worker.backends.cuda.kernels import rope as rope_kernels
-from shardmesh_worker.backends.cuda.tiles import Tile, count_decodes, lay_out
-from shardmesh_worker.backends.interface import Span, cache_dtype, rope_positions_of
-from shardmesh_worker.backends.staging import Staging, StepLimits
+from shardmesh_worker.backends.cuda.kernels.launching import launch
+from shardmesh_worker.backends.cuda.tiles import Tile, lay_out
+from shardmesh_worker.backends.interface import Span, SpanColumns, cache_dtype, rope_positions_of
+from shardmesh_worker.backends.staging import GRAPH_PROMPTS, Staging, StepLimits
 
 PROGRAMS_PER_MULTIPROCESSOR = 4
 _SMALLEST_DOT = 16  # tl.dot takes no shorter side
@@ -56,9 +56,7 @@ def _tilings(gpu: GpuProperties, heads: Heads, packed: int) -> tuple[Tiling, Til
         return Tiling(group_rows, keys, 8, 2), Tiling(32, keys, 8, 2)
     # FP8 is widened in registers, which have room for fewer keys.
     keys = (32 if size <= 128 else 16) * heads.value_bytes
-    if not gpu.has_large_shared_memory or size > 128:
-        return Tiling(group_rows, keys, 4, 2), Tiling(64, keys, 4, 2)
-    return Tiling(group_rows, keys, 4, 3), Tiling(128, keys, 8, 3)
+    return Tiling(group_rows, keys, 4, 2), Tiling(64, keys, 4, 2)
 
 
 class PagedStep:
@@ -93,8 +91,9 @@ class PagedStep:
         programs = PROGRAMS_PER_MULTIPROCESSOR * gpu.multiprocessors
         self._spare_tiles = math.ceil(programs / len(heads.kvs))
 
-        most_parts = limits.sequences + self._spare_tiles
-        most_tiles = limits.sequences + limits.tokens * packed // self._prefill_tiling.ROWS
+        self._limits = limits
+        most_parts = limits.spans + self._spare_tiles
+        most_tiles = limits.spans + limits.tokens * packed // self._prefill_tiling.ROWS
         self._partials = torch.empty((most_parts, queries, heads.size), device=device)
         self._maxima = torch.empty((most_parts, queries), device=device)
         self._totals = torch.empty_like(self._maxima)
@@ -104,20 +103,40 @@ class PagedStep:
             rope_positions=(torch.int32, (limits.tokens, 3)),
             slots=(torch.int32, (limits.tokens,)),
             row_tables=(torch.int32, (limits.tokens,)),
-            first_parts=(torch.int32, (limits.sequences + 1,)),
-            decode_tiles=(torch.int32, (most_parts * _FIELDS,)),
-            prefill_tiles=(torch.int32, (most_tiles * _FIELDS,)),
-            tables=(torch.int32, (limits.sequences * blocks_for(limits.length),)),
+            first_parts=(torch.int32, (limits.spans + 1,)),
+            decode_tiles=(torch.int32, (most_parts, _FIELDS)),
+            prefill_tiles=(torch.int32, (most_tiles, _FIELDS)),
+            tables=(torch.int32, (limits.spans * blocks_for(limits.length),)),
         )
 
     def begin_step(self, spans: Sequence[Span]) -> None:
-        """If all spans have one token, the launches depend on nothing but their count."""
-        layout = lay_out(spans, self._spare_tiles, self._packed, self._prefill_tiling.ROWS)
-        has_images = any(span.rope is not None for span in spans)
-        by_axis = rope_positions_of(spans) if has_images else np.asarray(layout.positions)[None]
+        spans, height, limits = SpanColumns.of(spans), self._prefill_tiling.ROWS, self._limits
+        layout = lay_out(spans, self._spare_tiles, self._packed, height)
+        tokens, decodes = len(layout.positions), len(layout.first_parts) - 1
+        self._decodes, self._prefill_tiles = decodes, len(layout.prefill_tiles)
+        if limits.fits_graph(tokens, len(spans) - decodes):
+            # Which graph runs is not known here, so there are tiles for either kind.
+            most = min(tokens, limits.spans)
+            tiles = min(most, GRAPH_PROMPTS) + tokens * self._packed // height
+            layout = layout.with_idle_tiles(most, self._spare_tiles, tiles)
+            if decodes < tokens:
+                self._decodes, self._prefill_tiles = most, tiles
+        has_images = {*map(type, spans.ropes)} != {type(None)}
+        by_axis = rope_positions_of(spans) if has_images else layout.positions[None]
         self._inputs.send(rope_positions=by_axis.T, **layout._asdict())
-        self._decodes = count_decodes(spans)
-        self._prefill_tiles = len(layout.prefill_tiles) // _FIELDS
+
+    def shift(self, by: Tensor) -> None:
+        """Move each token of a step that only decodes so many positions on, on the device."""
+        names = "positions", "rope_positions", "slots", "row_tables"
+        positions, rope_positions, slots, row_tables = (
+            self._inputs[one][: len(by)] for one in names
+        )
+        positions += by
+        rope_positions += by[:, None]
+        blocks = self._inputs["tables"][row_tables + positions // BLOCK_TOKENS]
+        slots.copy_(blocks * BLOCK_TOKENS + positions % BLOCK_TOKENS)
+        tiles = Tile(*self._inputs["decode_tiles"][: len(by) + self._spare_tiles].T)
+        cast(Tensor, tiles.start).add_(by[tiles.first_token])
 
     def _rotate(
         self,
@@ -135,7 +154,7 @@ class PagedStep:
         size = rows.shape[1] // count
         heads = min(_MOST_ROTATED_HEADS, _MOST_ROTATED_VALUES // padded(size))
         heads = min(heads, triton.next_power_of_2(count))
-        rope_kernels.rotate_and_cache[len(rows), math.ceil(count / heads)](
+        launch(rope_kernels.rotate_and_cache, len(rows), math.ceil(count / heads))(
             *(rows, self._inputs["rope_positions"], self._inputs["slots"]),
             *(*self._ropes[layer], cache),
             FIRST=first,
@@ -161,16 +180,19 @@ class PagedStep:
     ) -> Tensor:
         """`rows` begin with the queries."""
         _, scale, window, cap = self._layers[layer]
-        heads, inputs, softmax = self._heads, self._inputs, (self._maxima, self._totals)
+        heads, inputs = self._heads, self._inputs
+        parts = self._partials, self._maxima, self._totals
         queries, kvs = len(heads.queries), len(heads.kvs)
         rope_size = 0 if ropes is None else ropes.shape[1] // queries
         shared = {"QUERIES": queries, "SIZE": heads.size, "PADDED": padded(heads.size)}
         exponent_scale = math.log2(math.e) * (cap or scale)
 
-        def attend(tiles: str, count: int, out: Tensor, tiling: Tiling, pieces: int = 1) -> None:
-            kernels.attend[count * kvs, pieces](
+        out = rows.new_empty((len(rows), queries * heads.size))
+
+        def attend(tiles: str, count: int, tiling: Tiling, pieces: int = 1) -> None:
+            launch(kernels.attend, count * kvs, pieces)(
                 *(rows, ropes, sinks, selection, self._caches[layer], inputs[tiles]),
-                *(inputs["tables"], out, *softmax, rows.shape[1]),
+                *(inputs["tables"], out, *parts, rows.shape[1]),
                 SCALE=exponent_scale,
                 CAP=cap / scale,
                 WINDOW=window,
@@ -186,18 +208,17 @@ class PagedStep:
                 **tiling._asdict(),
             )
 
-        out = rows.new_empty((len(rows), queries * heads.size))
         if self._prefill_tiles:  # tokens with selections of their own cannot share a matmul
             tiling = self._prefill_tiling if selection is None else self._decode_tiling
             pieces = self._prefill_tiling.ROWS // tiling.ROWS
-            attend("prefill_tiles", self._prefill_tiles, out, tiling, pieces)
+            attend("prefill_tiles", self._prefill_tiles, tiling, pieces)
         if self._decodes:
-            tiles = self._decodes + self._spare_tiles
-            attend("decode_tiles", tiles, self._partials, self._decode_tiling)
-            kernels.merge_parts[self._decodes, queries](
-                *(self._partials, *softmax, inputs["first_parts"], out),
+            attend("decode_tiles", self._decodes + self._spare_tiles, self._decode_tiling)
+            launch(kernels.merge_parts, self._decodes, queries)(
+                *(*parts, inputs["first_parts"], out),
                 SCALE=exponent_scale,
                 PARTS=_PARTS_PER_MERGE,
+                num_warps=max(1, padded(heads.size) // 64),
                 **shared,
             )
         return out

@@ -9,13 +9,16 @@ from torch import Tensor
 from shardmesh_models.sharding import BLOCK_TOKENS, Heads, LatentHeads, StateHeads
 from shardmesh_models.specs.attention import Attention
 from shardmesh_models.specs.ffns import Activation, MoeSpec
-from shardmesh_worker.backends.cuda import linear
 from shardmesh_worker.backends.cuda.attention import PagedAttention, stored_dtype
 from shardmesh_worker.backends.cuda.gpu import GpuProperties
 from shardmesh_worker.backends.cuda.kernels import rows as kernels
+from shardmesh_worker.backends.cuda.kernels.launching import launch
 from shardmesh_worker.backends.cuda.latent_attention import LatentAttention
+from shardmesh_worker.backends.cuda.linear import CudaLinear, with_aligned_outputs
+from shardmesh_worker.backends.cuda.matmul import Gate
 from shardmesh_worker.backends.cuda.moe import Moe
 from shardmesh_worker.backends.cuda.operations import Operation, Operations
+from shardmesh_worker.backends.cuda.packed import PackedMatrices
 from shardmesh_worker.backends.cuda.recurrence import RecurrentState
 from shardmesh_worker.backends.cuda.sampling import TritonSampler
 from shardmesh_worker.backends.interface import Capabilities, Linear, Mlp, Norm, Router, Sampler
@@ -29,6 +32,8 @@ from shardmesh_worker.weights.four_bit import FourBit
 from shardmesh_worker.weights.fp8 import Fp8
 from shardmesh_worker.weights.matrix import Dense, Weights, stacked
 from shardmesh_worker.weights.mxfp4 import Mxfp4
+
+_NORMED_VALUES = 2048  # by one program
 
 
 class CudaBackend:
@@ -52,16 +57,19 @@ class CudaBackend:
         self._reference = ReferenceBackend(device, dtype)
 
     def linear(self, weights: Weights) -> Linear[Tensor]:
-        return linear.linear(self.operations, self.device, self.dtype, weights)
+        return self._linear(weights, Gate())
 
     def gated_linear(
         self, gate: Weights, up: Weights | None, activation: Activation
     ) -> Callable[[Tensor], Tensor]:
         """Its outputs are padded to a width for which the next linear layer has zero weights."""
         parts = [gate, up] if up else [gate]
-        gate_up = self.linear(stacked([*map(linear.with_aligned_outputs, parts)]))
-        activate = linear.activation(self.operations, activation, has_up=up is not None)
-        return lambda x: activate(gate_up(x))
+        weights = stacked([*map(with_aligned_outputs, parts)])
+        return self._linear(weights, Gate(activation, up is not None))
+
+    def _linear(self, weights: Weights, gate: Gate) -> CudaLinear:
+        (matrix := PackedMatrices(self.device, self.dtype)).set(0, weights)
+        return CudaLinear(self.operations, self.gpu, matrix, gate)
 
     def per_head_linear(self, matrices: Tensor) -> Callable[[Tensor], Tensor]:
         held = Dense(matrices).to(self.device, self.dtype).weights.mT
@@ -75,7 +83,7 @@ class CudaBackend:
         return per_head_linear
 
     def moe(self, spec: MoeSpec, router: Router, mine: range, experts: Iterable[Mlp]) -> Moe:
-        return Moe(self.operations, self.device, self.dtype, spec, router, mine, experts)
+        return Moe(self.operations, self.gpu, self.device, self.dtype, spec, router, mine, experts)
 
     def add_norm(self, norm: Norm) -> Callable[[Tensor, Tensor], Tensor]:
         scale, width = self.vector(norm.weight), len(norm.weight)
@@ -86,7 +94,7 @@ class CudaBackend:
 
         def add_norm(x: Tensor, residual: Tensor) -> Tensor:
             out = torch.empty_like(x, dtype=self.dtype)
-            kernels.add_norm[len(x),](x, residual, scale, bias, out, *shape, num_warps=warps)
+            launch(kernels.add_norm, len(x))(x, residual, scale, bias, out, *shape, num_warps=warps)
             return out
 
         variant, reference = (shape, bias is None), self._reference.add_norm(norm)
@@ -94,13 +102,14 @@ class CudaBackend:
 
     def head_norm(self, norm: Norm) -> Callable[[Tensor], None]:
         scale, (heads, size) = self.vector(norm.weight), norm.weight.shape
-        shape = norm.epsilon, norm.centered, size, triton.next_power_of_2(size)
-        warps = 1 if size <= 512 else 4
+        block = triton.next_power_of_2(size)
+        count = min(max(1, _NORMED_VALUES // block), triton.next_power_of_2(heads))
+        shape, parts = (norm.epsilon, norm.centered, size, block, heads, count), -(-heads // count)
 
         def head_norm(x: Tensor) -> None:
-            kernels.norm_heads[len(x), heads](x, scale, x.shape[1], *shape, num_warps=warps)
+            launch(kernels.norm_heads, len(x), parts)(x, scale, x.shape[1], *shape)
 
-        variant, reference = (shape, heads), self._reference.head_norm(norm)
+        variant, reference = shape, self._reference.head_norm(norm)
         return self.operations.switch(Operation.HEAD_NORM, variant, head_norm, reference)
 
     def kv_memory(self, heads: Heads, layers: int, blocks: int) -> Tensor:
@@ -133,7 +142,8 @@ class CudaBackend:
     ) -> RecurrentState | ReferenceState:
         if Operation.RECURRENCE in self.operations.replaced:
             return self._reference.recurrent_state(heads, layers, slots)
-        return RecurrentState(heads, layers, slots, self.limits, self.device)
+        chunks = self.dtype != torch.float32 and not self.gpu.is_turing
+        return RecurrentState(heads, layers, slots, self.limits, self.device, takes_chunks=chunks)
 
     def vector(self, values: Tensor) -> Tensor:
         return self._reference.vector(values)

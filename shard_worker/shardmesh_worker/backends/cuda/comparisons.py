@@ -35,14 +35,17 @@ class Mismatch(Exception):
     """The message ends a sentence."""
 
 
-def compare_rows(versions: Versions, like: Sequence[Tensor], dtype: torch.dtype) -> None:
+def compare_rows(versions: Versions, arguments: Sequence[Tensor], dtype: torch.dtype) -> None:
     """The reference version gets the same values in float32."""
-    for arguments in versions.examples(*like):
-        wide = [x.to(torch.float32, copy=True) if x.is_floating_point() else x for x in arguments]
-        ours, expected = versions.kernel(*arguments), versions.reference(*wide)
-        for mine, theirs in zip((ours, *arguments), (expected, *wide), strict=True):
-            if mine is not None and mine.is_floating_point():
-                require_close(mine, theirs, dtype, "results")
+    wide = [x.to(torch.float32 if x.is_floating_point() else x.dtype, copy=True) for x in arguments]
+    ours, expected = versions.kernel(*arguments), versions.reference(*wide)
+    for mine, theirs in zip((ours, *arguments), (expected, *wide), strict=True):
+        if mine is None:
+            continue
+        if mine.is_floating_point():
+            require_close(mine, theirs, dtype, "results")
+        elif float((mine != theirs).sum()):
+            raise Mismatch("indices differ")
 
 
 def compare_sampling(device: torch.device, vocabulary: int) -> None:

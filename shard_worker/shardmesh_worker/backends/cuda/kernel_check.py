@@ -42,11 +42,7 @@ def check_kernels(
 ) -> list[Diagnosis]:
     """Replaces each operation that fails by its reference version. All ranks call it together."""
     check, shard = _Check(backend, progress), decoder.shard
-    backend.operations.before_call = check.compare_if_new
-    try:
-        _run_one_token(decoder, backend)
-    finally:
-        backend.operations.before_call = None
+    _run_one_token(decoder, backend, check.compare_if_new)
     for operation, comparison, *layer in dict.fromkeys(_layer_comparisons(shard)):
         check.compare(operation, functools.partial(comparison, backend, *layer))
     if shard.is_last:
@@ -88,7 +84,11 @@ def _layer_comparisons(shard: Shard) -> Iterator[tuple[Any, ...]]:
         yield Operation.RECURRENCE, layer_comparisons.compare_recurrence, state, has_conv_bias
 
 
-def _run_one_token(decoder: Decoder[Tensor], backend: CudaBackend) -> None:
+def _run_one_token(
+    decoder: Decoder[Tensor],
+    backend: CudaBackend,
+    before_call: Callable[[Versions, tuple[Tensor, ...]], None],
+) -> None:
     """Calls each operation that keeps nothing between steps, with the types of a real step."""
     shard, device = decoder.shard, backend.device
     reference = ReferenceBackend(device, backend.dtype)
@@ -98,9 +98,13 @@ def _run_one_token(decoder: Decoder[Tensor], backend: CudaBackend) -> None:
     image = ImageKv({one.index: one.keys_and_values(row) for one in decoder.cross_layers}, real=1)
     images = MultimodalInputs(cross_rows=[CrossRows(range(1), [image], is_early=False)])
     inputs = backend.indices([0]) if shard.is_first else row
-    states = decoder.forward(inputs, ForwardContext(cache, images), None)
-    if shard.is_last:
-        decoder.logits(states)
+    backend.operations.before_call = before_call
+    try:
+        states = decoder.forward(inputs, ForwardContext(cache, images), None)
+        if shard.is_last:
+            decoder.logits(states)
+    finally:
+        backend.operations.before_call = None
 
 
 class _Check:
@@ -114,10 +118,11 @@ class _Check:
         kinds = tuple((one.shape[1:], one.dtype) for one in arguments)
         if (key := (versions.operation, versions.variant, kinds)) not in self._compared:
             self._compared.add(key)
-            self.compare(
-                versions.operation,
-                lambda: comparisons.compare_rows(versions, arguments, self._backend.dtype),
-            )
+            for example in versions.examples(*arguments):  # each may take seconds to compile
+                inputs = versions, example, self._backend.dtype
+                self.compare(
+                    versions.operation, functools.partial(comparisons.compare_rows, *inputs)
+                )
 
     def compare(self, operation: Operation, comparison: Callable[[], None]) -> None:
         if operation in self._backend.operations.replaced:

@@ -133,7 +133,7 @@ def compare_latent_attention(backend: CudaBackend, heads: LatentHeads, layer: At
 
 def compare_recurrence(backend: CudaBackend, heads: StateHeads, has_conv_bias: bool) -> None:
     """A prompt that leaves a snapshot. Then it decodes, and a copy of the snapshot goes on."""
-    chunk = _factor(backend) * _CHUNK_TOKENS
+    chunk = _PROMPT_TOKENS + _factor(backend) * _CHUNK_TOKENS
     steps = {
         "a prompt's results": [StateSpan(0, chunk + 2, 1, [(chunk, 2)])],
         "results from a stored state": [StateSpan(chunk + 2, 1, 1), StateSpan(chunk, 2, 0)],

@@ -1,136 +1,158 @@
-"""Launches the quantized and MoE matmuls, and has a reference version over the same weights."""
+"""Launches the matmul kernels, with settings that were measured on an H100."""
 
-import itertools
 import math
-from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import torch
 import triton
 from torch import Tensor
 
-from shardmesh_models.errors import ModelError
+from shardmesh_models.specs.ffns import Activation
+from shardmesh_worker.backends.cuda.gpu import GpuProperties
 from shardmesh_worker.backends.cuda.kernels import matmul as kernels
-from shardmesh_worker.backends.cuda.operations import Operation, Operations, noise
-from shardmesh_worker.backends.interface import Ids
-from shardmesh_worker.weights.grouped import Grouped
-from shardmesh_worker.weights.matrix import Weights
+from shardmesh_worker.backends.cuda.kernels import row_matmul
+from shardmesh_worker.backends.cuda.kernels.codes import CHUNK_WORDS
+from shardmesh_worker.backends.cuda.kernels.launching import IS_INTERPRETED, launch
+from shardmesh_worker.backends.cuda.packed import PackedMatrices
 
-_FEW_ROWS, _MANY_ROWS = 16, 64
-_MOST_ROWS_IN_SMALL_TILES = 4096
-_WIDENED_AT_A_TIME = 2**24  # weights
-# A block's scale is the same for 128 outputs. A rank's rows come in shorter runs than that.
-_SHARING = 16
+# For a single row: the lines of a program and its most warps, by the slots in a word.
+_ROW_SETTINGS = {1: (4, 8), 2: (4, 4), 4: (8, 2)}
+_WARP_BYTES = 512  # that a warp reads of a line at once
+# The slots are split until each multiprocessor has so many programs, by the rows of a tile.
+_PROGRAMS = {16: 6, 32: 4, 64: 2, 128: 1}
+_WIDENED_LINES, _WIDENED_DEPTH = 32, 128
+
+
+class Gate(NamedTuple):
+    """An activation after a matmul. With `has_up`, the gate's lines come first, then up's."""
+
+    activation: Activation | None = None
+    has_up: bool = False
+
+
+class Tiling(NamedTuple):
+    """Launch settings of `multiply`, by the names that it and Triton give them."""
+
+    ROWS: int
+    LINES: int
+    DEPTH: int
+    num_warps: int
+    num_stages: int
+
+
+def tilings_of(matrices: PackedMatrices, gpu: GpuProperties) -> list[Tiling]:
+    """From few rows to many."""
+    if gpu.is_turing or matrices.dtype == torch.float32:  # both sides must fit the registers
+        return [Tiling(16, 32, 64, 4, 2), Tiling(64, 32, 32, 8, 2)]
+    is_roomy = gpu.has_large_shared_memory
+    depth, stages = (256, 3) if matrices.per_word == 4 and is_roomy else (128, 4)
+    return [
+        Tiling(16, 64, depth, 4, stages),
+        Tiling(32, 64, 128, 4, 3 + is_roomy),
+        Tiling(64, 64, 128, 4, 3),
+        Tiling(128, 128, *((128, 8, 3) if matrices.is_quantized and is_roomy else (64, 8, 4))),
+    ]
 
 
 class Matmul:
-    """Matrices of one shape and format: a linear layer, or a rank's experts."""
+    """Each method is one kernel. Rows are contiguous, and may be wider than the matrices."""
 
-    def __init__(
-        self,
-        operations: Operations,
-        device: torch.device,
-        dtype: torch.dtype,
-        count: int = 1,
-        all_experts: int = 0,
-    ) -> None:
-        """The rows of a MoE spread over `all_experts`, of which this rank holds `count`."""
-        self._operations = operations
-        self._operation = Operation.MOE_MATMUL if all_experts else Operation.QUANTIZED_MATMUL
-        self._count = count
-        self._few_rows = min(2 * _FEW_ROWS * (all_experts or 1), _MOST_ROWS_IN_SMALL_TILES)
-        self._place = device, dtype
-        self._sharing = _SHARING  # how many outputs have one row of scales
-        self._parts: dict[str, Tensor] = {}  # a matrix's fields, each with a row for every matrix
+    def __init__(self, matrices: PackedMatrices, gate: Gate, gpu: GpuProperties) -> None:
+        self.outputs = matrices.lines // (1 + gate.has_up)
+        self.tilings = tilings_of(matrices, gpu)
+        chunk = CHUNK_WORDS.value * matrices.per_word
+        self.takes_single_rows = matrices.group % chunk == 0 or matrices.group == matrices.slots
+        self._matrices, self._gpu = matrices, gpu
+        self._weights = [matrices.parts.get(one) for one in ("bias", "weights", "scales", "zeros")]
+        self._constants: dict[str, Any] = matrices.constants | {
+            "OUTPUTS": self.outputs,
+            "ACTIVATION": gate.activation,
+            "HAS_UP": gate.has_up,
+        }
+        self._row_settings = _row_settings(matrices)
+        if matrices.is_quantized:
+            most = _PROGRAMS[16] * gpu.multiprocessors
+            self._arrivals = torch.zeros(most, dtype=torch.int32, device=matrices.device)
 
-    def set(self, number: int, weights: Weights) -> None:
-        matrix = weights.matrix.to(*self._place)
-        bias = None if weights.bias is None else weights.bias.to(*self._place)
-        parts = {name: x for name, x in (vars(matrix) | {"bias": bias}).items() if x is not None}
-        layout = type(matrix), *((name, part.shape) for name, part in parts.items())
-        if not number:
-            self._layout, self._format, self._outputs = layout, type(matrix), len(matrix.weights)
-            self._slots, self._group = matrix.weights.shape[1], 0
-        elif layout != self._layout:
-            raise ModelError(
-                "This checkpoint quantizes the experts of one layer in different ways, which the "
-                "cuda back end cannot run. Use one that treats them alike, or --backend reference."
-            )
-        if isinstance(given := weights.matrix, Grouped):
-            self._slots, self._group = given.slots, given.group_size
-            self._fit_sharing(given.scales)
-            parts["scales"] = parts["scales"][:: self._sharing]
-        for name, part in parts.items():
-            if not number:
-                self._parts[name] = part.new_empty((self._count, *part.shape))
-            self._parts[name][number] = part
-        self._run = self._operations.switch(
-            self._operation,
-            (self._count, layout, self._sharing),
-            *(self._launch, self._reference, self._examples),
-        )
-
-    def __call__(self, x: Tensor, starts: Tensor | None = None, /) -> Tensor:
-        """The rows from `starts[n]` to the next start are matrix n's. Other rows give junk."""
-        return self._run(x.contiguous()) if starts is None else self._run(x, starts)
-
-    def lookup(self, ids: Ids) -> Tensor:
-        raise TypeError("embeddings are never quantized")
-
-    def _fit_sharing(self, scales: Tensor) -> None:
-        """If outputs cannot share these scales, those of the earlier matrices are repeated."""
-        if not torch.equal(self._repeated(scales[:: self._sharing]), scales):
-            if "scales" in self._parts:
-                self._parts["scales"] = self._repeated(self._parts["scales"]).contiguous()
-            self._sharing = 1
-
-    def _repeated(self, scales: Tensor) -> Tensor:
-        return scales.repeat_interleave(self._sharing, -2)[..., : self._outputs, :]
-
-    def _launch(self, x: Tensor, starts: Tensor | None = None) -> Tensor:
-        out = x.new_empty((len(x), self._outputs))
-        # Few rows are bound by memory, and narrow tiles put more of the GPU to fetching.
-        rows, columns = (_FEW_ROWS, 32) if len(x) <= self._few_rows else (_MANY_ROWS, 64)
-        # Each matrix that has rows may leave its last tile nearly empty.
-        tiles = (len(x) + min(len(x), self._count) * (rows - 1)) // rows
-        kernels.multiply[tiles, math.ceil(self._outputs / columns)](
-            *(x, starts, len(x), out),
-            *map(self._parts.get, ("bias", "weights", "scales", "zeros", "order")),
-            FORMAT=self._format.__name__,
+    def by_rows(self, x: Tensor, chosen: Tensor | None = None) -> Tensor:
+        """Each row reads the weights for itself. In a MoE, `chosen` has each row's matrix."""
+        out = self._new_output(len(x) if chosen is None else chosen.numel())
+        blocks = math.ceil(self._matrices.lines / self._row_settings["LINES"])
+        launch(row_matmul.multiply_row, blocks, len(out))(
+            *(x, chosen, out, *self._weights),
             INPUTS=x.shape[1],
-            SLOTS=self._slots,
-            OUTPUTS=self._outputs,
-            GROUP=self._group,
-            SHARING=self._sharing,
-            MATRICES=self._count,
-            PADDED_MATRICES=triton.next_power_of_2(self._count),
-            ROWS=rows,
-            COLUMNS=columns,
-            num_stages=2,
+            USES=len(out) // len(x),
+            **self._constants,
+            **self._row_settings,
         )
         return out
 
-    def _reference(self, x: Tensor, starts: Tensor | None = None) -> Tensor:
-        out, step = x.new_empty((len(x), self._outputs)), max(1, _WIDENED_AT_A_TIME // self._slots)
-        bounds = [0, len(x)] if starts is None else starts.tolist()
-        for number, (begin, end) in enumerate(itertools.pairwise(bounds)):
-            if begin == end:
-                continue
-            parts = {name: part[number] for name, part in self._parts.items()}
-            bias = parts.pop("bias", None)
-            if "scales" in parts:
-                parts["scales"] = self._repeated(parts["scales"])
-            matrix = self._format(**parts)
-            for first in range(0, self._outputs, step):
-                some = slice(first, first + step)
-                out[begin:end, some] = matrix[some].multiply(x[begin:end])
-            if bias is not None:
-                out[begin:end] += bias
+    def by_tiles(self, x: Tensor) -> Tensor:
+        """For one quantized matrix."""
+        tiling, out = self._tiling_for(len(x)), self._new_output(len(x))
+        grid = math.ceil(len(x) / tiling.ROWS), math.ceil(self._matrices.lines / tiling.LINES)
+        programs = _PROGRAMS[tiling.ROWS] * self._gpu.multiprocessors
+        most = min(programs // math.prod(grid), self._matrices.slots // (2 * tiling.DEPTH))
+        parts = 2 ** (max(most, 1).bit_length() - 1)
+        size = math.prod(grid) * parts * tiling.ROWS * tiling.LINES if parts > 1 else 1
+        partials = x.new_empty(size, dtype=torch.float32)
+        self._multiply((*grid, parts), tiling, x, out, None, None, None, partials, self._arrivals)
         return out
 
-    def _examples(self, x: Tensor, starts: Tensor | None = None) -> Iterable[tuple[Tensor, ...]]:
-        for rows in (3, self._few_rows + _MANY_ROWS // 2 + 3):
-            example = noise(rows, x.shape[1]).to(x)
-            if starts is None:
-                yield (example,)
-            else:  # runs of unlike lengths, and the first ones may be empty
-                yield example, (rows * torch.linspace(0, 1, len(starts)) ** 2).to(starts)
+    def by_experts(self, x: Tensor, starts: Tensor, members: Tensor, usual_rows: int) -> Tensor:
+        """Matrix n takes the `members` from `starts[n]` to the next start. Others give junk."""
+        tiling, out = self._tiling_for(usual_rows), self._new_output(len(members))
+        # Each matrix that has rows may leave its last tile nearly empty.
+        tiles = (len(out) + min(len(out), self._matrices.count) * (tiling.ROWS - 1)) // tiling.ROWS
+        grid = math.ceil(self._matrices.lines / tiling.LINES), tiles, 1
+        order = self._matrices.parts.get("order")
+        self._multiply(grid, tiling, x, out, starts, members, order, None, None)
+        return out
+
+    def widened(self) -> Tensor:
+        """One quantized matrix in floats, as [line, slot]."""
+        lines, slots = self._matrices.lines, self._matrices.slots
+        out = torch.empty((lines, slots), dtype=self._matrices.dtype, device=self._matrices.device)
+        grid = math.ceil(slots / _WIDENED_DEPTH), math.ceil(lines / _WIDENED_LINES)
+        launch(kernels.widen, *grid)(
+            *(out, *self._weights[1:]),
+            ALL_LINES=lines,
+            LINES=_WIDENED_LINES,
+            DEPTH=_WIDENED_DEPTH,
+            **self._matrices.constants,
+        )
+        return out
+
+    def _tiling_for(self, rows: int) -> Tiling:
+        return next((one for one in self.tilings if rows <= one.ROWS), self.tilings[-1])
+
+    def _new_output(self, rows: int) -> Tensor:
+        matrices = self._matrices
+        return torch.empty((rows, self.outputs), dtype=matrices.dtype, device=matrices.device)
+
+    def _multiply(
+        self, grid: tuple[int, ...], tiling: Tiling, x: Tensor, out: Tensor, *others: Tensor | None
+    ) -> None:
+        launch(kernels.multiply, *grid)(
+            *(x, len(out), *others, out, *self._weights),
+            INPUTS=x.shape[1],
+            USES=len(out) // len(x),
+            MATRICES=self._matrices.count,
+            PADDED_MATRICES=triton.next_power_of_2(self._matrices.count),
+            **self._constants,
+            **tiling._asdict(),
+        )
+
+
+def _row_settings(matrices: PackedMatrices) -> dict[str, int]:
+    """Each thread reads 16 bytes of each line at a time."""
+    words = matrices.parts["weights"]
+    lines, most_warps = _ROW_SETTINGS[matrices.per_word]
+    line_bytes = triton.next_power_of_2(words.shape[2] * words.itemsize)
+    step_bytes = min(line_bytes, most_warps * _WARP_BYTES)
+    lines *= max(1, _WARP_BYTES // step_bytes)
+    return {
+        "LINES": max(lines, 128) if IS_INTERPRETED else lines,  # which runs programs in turn
+        "DEPTH": step_bytes // words.itemsize * matrices.per_word,
+        "num_warps": max(1, step_bytes // _WARP_BYTES),
+    }

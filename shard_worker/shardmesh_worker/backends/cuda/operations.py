@@ -16,15 +16,15 @@ class Operation(enum.Enum):
     NORM = "the norms of layers", ("add_norm",)
     HEAD_NORM = "the norms of heads", ("norm_heads",)
     ACTIVATION = "the activation", ("gate",)
-    QUANTIZED_MATMUL = "quantized matmuls", ("multiply",)
-    MOE_MATMUL = "MoE matmuls", ("multiply",)
-    EXPERT_SUM = "the sum of experts", ("sum_experts",)
+    MATMUL = "linear layers", ("multiply_row", "multiply", "widen")
+    MOE_MATMUL = "MoE matmuls", ("multiply_row", "multiply")
+    ROUTING = "the routing to experts", ("route", "sort_rows", "sum_experts")
     ATTENTION = (
         "attention",
         ("rotate_and_cache", "attend", "merge_parts", "score_tokens", "choose_tokens"),
     )
-    RECURRENCE = "recurrent layers", ("convolve", "scan")
-    SAMPLING = "sampling", ("find_floors", "sample_parts", "pick_best", "remember")
+    RECURRENCE = "recurrent layers", ("convolve", "scan", "scan_chunks")
+    SAMPLING = "sampling", ("adjust_logits", "find_floors", "sample_parts", "pick_best", "remember")
 
     def __init__(self, title: str, kernels: tuple[str, ...]) -> None:
         self.title = title

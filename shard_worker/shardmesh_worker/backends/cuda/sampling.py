@@ -1,6 +1,7 @@
 """Sampling on the GPU."""
 
 import math
+import struct
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -9,11 +10,14 @@ import triton
 from torch import Tensor
 
 from shardmesh_worker.backends.cuda.kernels import sampling as kernels
+from shardmesh_worker.backends.cuda.kernels.launching import launch
 from shardmesh_worker.backends.interface import Bias, Choice, Mask, Sampler
 from shardmesh_worker.backends.staging import Staging, start_upload
 
-_SEARCH_BLOCK = 8192
-_PART_BLOCK = 2048
+_SEARCHED_SEGMENTS, _PART_SEGMENTS = 128, 32  # at a time
+# A choice, packed in one call since a step has hundreds.
+_pack_choice = struct.Struct("=4fQ4fi").pack
+_CHOICE = np.dtype([("draw", "4f"), ("key", "Q"), ("rest", "4f"), ("sampler_row", "i")])
 
 
 class TritonSampler(Sampler):
@@ -22,15 +26,19 @@ class TritonSampler(Sampler):
             return torch.zeros(shape, dtype=dtype, device=device)
 
         self._vocabulary = vocabulary
-        whole = triton.next_power_of_2(vocabulary)
-        self._search_block, self._part_block = min(whole, _SEARCH_BLOCK), min(whole, _PART_BLOCK)
-        self._parts = math.ceil(vocabulary / self._part_block)
+        self._segments = math.ceil(vocabulary / kernels.SEGMENT.value)
+        self._padded = triton.next_power_of_2(self._segments)
+        self._part_segments = min(self._padded, _PART_SEGMENTS)
+        self._parts = math.ceil(self._segments / self._part_segments)
         self.last_tokens = zeros(rows, dtype=torch.int64)
         self._history = zeros(rows, vocabulary)
         self._biases = zeros(rows, vocabulary, dtype=torch.float32)
         self._everything = np.full(math.ceil(vocabulary / 8), 0xFF, np.uint8)
         self._allowed = torch.tensor(self._everything, device=device).repeat(rows, 1)
         self._masks: list[Mask | None] = [None] * rows  # what `_allowed` holds
+        self._maxima = zeros(rows, self._segments, dtype=torch.float32)
+        self._masses = zeros(rows, self._segments, dtype=torch.float32)
+        self._listed = zeros(rows, self._segments)
         self._floors = zeros(rows, dtype=torch.float32)
         self._scores = zeros(rows, self._parts, dtype=torch.float32)
         self._winners = zeros(rows, self._parts)
@@ -63,37 +71,48 @@ class TritonSampler(Sampler):
         self._allowed.index_copy_(0, *(start_upload(one, self._allowed.device) for one in parts))
 
     def begin_step(self, choices: Sequence[Choice]) -> None:
+        packed = [_pack_choice(*draw, *rest, bias, row) for row, draw, rest, bias in choices]
+        columns = np.frombuffer(b"".join(packed), _CHOICE)
         self._inputs.send(
-            sampler_rows=[choice.sampler_row for choice in choices],
-            keys=[choice.draw.noise_key for choice in choices],
-            settings=[(*one.draw[:4], *one.penalties, one.is_biased) for one in choices],
+            sampler_rows=columns["sampler_row"],
+            keys=columns["key"],
+            settings=np.hstack([columns["draw"], columns["rest"]]),
         )
 
-    def pick(self, logits: Tensor, out: Tensor) -> None:
-        rows, inputs = len(logits), self._inputs
-        by_row = self._history, self._biases, self._allowed
-        source = logits, *by_row, inputs["sampler_rows"], inputs["settings"]
-        kernels.find_floors[rows,](
-            *source, self._floors, self._vocabulary, self._search_block, num_warps=16
+    def pick(self, logits: Tensor, out: Tensor, keys: Tensor | None = None) -> None:
+        """`keys` stand in for those of the choices."""
+        rows, inputs, sizes = len(logits), self._inputs, (self._vocabulary, self._segments)
+        settings, summaries = inputs["settings"], (self._maxima, self._masses)
+        launch(kernels.adjust_logits, rows, self._parts)(
+            *(logits, self._history, self._biases, self._allowed, inputs["sampler_rows"]),
+            *(settings, *summaries, *sizes, self._part_segments),
         )
-        kernels.sample_parts[rows, self._parts](
-            *(*source, inputs["keys"], self._floors, self._scores, self._winners),
-            *(self._vocabulary, self._part_block),
+        launch(kernels.find_floors, rows)(
+            *(logits, settings, *summaries, self._listed, self._floors),
+            *(*sizes, self._padded, min(self._padded, _SEARCHED_SEGMENTS)),
+            num_warps=16,
         )
-        kernels.pick_best[rows,](
+        launch(kernels.sample_parts, rows, self._parts)(
+            *(
+                logits,
+                settings,
+                inputs["keys"] if keys is None else keys,
+                self._maxima,
+                self._floors,
+            ),
+            *(self._scores, self._winners, *sizes, self._part_segments),
+        )
+        launch(kernels.pick_best, rows)(
             *(self._scores, self._winners, out),
             *(self._parts, triton.next_power_of_2(self._parts)),
             num_warps=1,
         )
 
-    def remember(self, tokens: Tensor) -> None:
-        kernels.remember[len(tokens),](
-            *(
-                tokens,
-                self._inputs["sampler_rows"],
-                self.last_tokens,
-                self._history,
-                self._vocabulary,
-            ),
-            num_warps=1,
+    def remember(self, tokens: Tensor, is_kept: Tensor | None = None) -> None:
+        """Tokens that are not kept go to the last row, which is the padding's."""
+        rows = self._inputs["sampler_rows"]
+        if is_kept is not None:
+            rows = rows[: len(tokens)].where(is_kept, len(self.last_tokens) - 1)
+        launch(kernels.remember, len(tokens))(
+            tokens, rows, self.last_tokens, self._history, self._vocabulary, num_warps=1
         )

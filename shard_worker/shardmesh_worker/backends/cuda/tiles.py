@@ -1,17 +1,18 @@
 """Cutting a step's attention into tiles, each the work of one program for each KV head."""
 
-import functools
-import itertools
-import math
 from array import array
-from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
-from shardmesh_models.sharding import BLOCK_TOKENS, blocks_for
-from shardmesh_worker.backends.interface import Span
+import numpy as np
+from numpy.typing import NDArray
+
+from shardmesh_models.sharding import BLOCK_TOKENS
+from shardmesh_worker.backends.interface import SpanColumns
+from shardmesh_worker.backends.staging import count_decodes
 
 # A shorter part of a context would cost more to start and to merge than to read.
-_SHORTEST_PART = 128
+_SHORTEST_PART = 64
+_Ints = NDArray[np.int64]
 
 
 class Tile(NamedTuple):
@@ -25,70 +26,66 @@ class Tile(NamedTuple):
     parts: int
 
 
-_IDLE = Tile(0, 0, 0, 0, 0, 0)
-
-
 class Layout(NamedTuple):
-    """Flat arrays, to be copied to the device. Tiles take one number for each field."""
+    """Arrays to be copied to the device. Tiles have a column for each field."""
 
-    positions: "array[int]"  # of each token
-    slots: "array[int]"  # where in the cache each token goes
-    row_tables: "array[int]"  # where each token's blocks begin in `tables`
-    first_parts: "array[int]"  # each decoding token's first tile, and then the last one's end
-    decode_tiles: "array[int]"
-    prefill_tiles: "array[int]"
-    tables: "array[int]"
+    positions: _Ints  # of each token
+    slots: _Ints  # where in the cache each token goes
+    row_tables: _Ints  # where each token's blocks begin in `tables`
+    first_parts: _Ints  # each decoding token's first tile, and then the last one's end
+    decode_tiles: _Ints
+    prefill_tiles: _Ints
+    tables: NDArray[np.int32]
+
+    def with_idle_tiles(self, decodes: int, spare_tiles: int, prefill_tiles: int) -> Self:
+        """For launches that are sized for more spans than the step has."""
+        first_parts = np.full(decodes + 1, self.first_parts[-1])
+        first_parts[: len(self.first_parts)] = self.first_parts
+        return self._replace(
+            first_parts=first_parts,
+            decode_tiles=_filled_up(self.decode_tiles, decodes + spare_tiles),
+            prefill_tiles=_filled_up(self.prefill_tiles, prefill_tiles),
+        )
 
 
-def count_decodes(spans: Sequence[Span]) -> int:
-    """The spans of one token that lead a step."""
-    return next((index for index, span in enumerate(spans) if span.length > 1), len(spans))
-
-
-def lay_out(spans: Sequence[Span], spare_tiles: int, packed: int, tile_rows: int) -> Layout:
+def lay_out(spans: SpanColumns, spare_tiles: int, packed: int, tile_rows: int) -> Layout:
     """Decoding spans get one tile each and `spare_tiles` more, however long their contexts are.
 
     A CUDA graph needs that fixed count. The spare tiles split the longest contexts, so that a
     small batch fills the GPU and one long context does not hold up a large batch. Any other
     span is cut into tiles of `tile_rows` queries, of which each token has `packed`.
     """
-    positions, slots, row_tables, tables = array("i"), array("i"), array("i"), array("i")
-    for start, length, blocks, _ in spans:
-        new = range(start, start + length)
-        positions.extend(new)
-        slots.extend([blocks[p // BLOCK_TOKENS] * BLOCK_TOKENS + p % BLOCK_TOKENS for p in new])
-        row_tables.extend([len(tables)] * length)
-        tables.extend(blocks[: blocks_for(start + length)])
-    runs = tuple(span[:2] for span in spans)
-    tiles = _tiles(runs, count_decodes(spans), spare_tiles, packed, tile_rows)
-    return Layout(positions, slots, row_tables, *tiles, tables)
+    joined, decodes = array("i"), count_decodes(spans.lengths)
+    for table in spans.blocks:
+        joined.extend(table)
+    tables = np.frombuffer(joined, np.int32)
+    columns = spans.starts, spans.lengths, map(len, spans.blocks)
+    starts, lengths, sizes = (np.fromiter(one, np.int64, len(spans)) for one in columns)
+    rows, offsets = lengths.cumsum() - lengths, sizes.cumsum() - sizes
+    positions = (starts - rows).repeat(lengths)
+    positions += np.arange(len(positions))
+    row_tables = offsets.repeat(lengths)
+    block, place = np.divmod(positions, BLOCK_TOKENS)
+    slots = tables[row_tables + block] * BLOCK_TOKENS + place
 
-
-@functools.lru_cache(2)  # all block tables with one shape of heads have the same tiles
-def _tiles(
-    runs: tuple[tuple[int, int], ...], decodes: int, spare_tiles: int, packed: int, tile_rows: int
-) -> "tuple[array[int], array[int], array[int]]":
-    context = sum(start + 1 for start, _ in runs[:decodes])
-    part_length = max(_SHORTEST_PART, math.ceil(context / spare_tiles))
-    first_parts, row, table = array("i", [0]), 0, 0
-    decode_tiles: list[Tile] = []
-    prefill_tiles: list[Tile] = []
-    for index, (start, length) in enumerate(runs):
-        if index < decodes:
-            parts = start // part_length + 1
-            decode_tiles += [Tile(row, start, length, table, part, parts) for part in range(parts)]
-            first_parts.append(len(decode_tiles))
-        else:
-            parts = math.ceil(length * packed / tile_rows)
-            prefill_tiles += [Tile(row, start, length, table, part, parts) for part in range(parts)]
-        row, table = row + length, table + blocks_for(start + length)
-
+    context = sum(spans.starts[:decodes]) + decodes
+    parts = -(lengths * packed // -tile_rows)
+    parts[:decodes] = starts[:decodes] // max(_SHORTEST_PART, -(context // -spare_tiles)) + 1
+    first_parts = np.concatenate([[0], parts.cumsum()])
+    tiles = np.array([rows, starts, lengths, offsets, -first_parts[:-1], parts]).T.repeat(parts, 0)
+    tiles[:, Tile._fields.index("part")] += np.arange(len(tiles))
+    decode_tiles, prefill_tiles = tiles[: first_parts[decodes]], tiles[first_parts[decodes] :]
     if decodes:
-        decode_tiles += [_IDLE] * (decodes + spare_tiles - len(decode_tiles))
-    # Programs start in order, so those with the most keys go first and the GPU ends evenly.
-    prefill_tiles.sort(key=lambda tile: -tile.start * packed - tile.part * tile_rows)
-    return first_parts, _flat(decode_tiles), _flat(prefill_tiles)
+        decode_tiles = _filled_up(decode_tiles, decodes + spare_tiles)
+    if len(prefill_tiles):
+        # Programs start in order, so those with the most keys go first and the GPU ends evenly.
+        _, start, _, _, part, _ = prefill_tiles.T
+        prefill_tiles = prefill_tiles[(-start * packed - part * tile_rows).argsort(kind="stable")]
+    first_parts = first_parts[: decodes + 1]
+    return Layout(positions, slots, row_tables, first_parts, decode_tiles, prefill_tiles, tables)
 
 
-def _flat(tiles: list[Tile]) -> "array[int]":
-    return array("i", itertools.chain.from_iterable(tiles))
+def _filled_up(tiles: _Ints, count: int) -> _Ints:
+    filled = np.zeros((count, len(Tile._fields)), np.int64)
+    filled[: len(tiles)] = tiles
+    return filled

@@ -13,6 +13,7 @@ import triton
 import triton.language as tl
 
 from shardmesh_models.sharding import BLOCK_TOKENS
+from shardmesh_worker.backends.cuda.kernels.launching import let_next_start, wait_for_earlier
 from shardmesh_worker.backends.cuda.kernels.narrow_floats import from_e4m3
 from shardmesh_worker.backends.cuda.tiles import Tile
 
@@ -33,6 +34,7 @@ def attend(
     tiles: tl.tensor,
     tables: tl.tensor,
     out: tl.tensor,
+    partials: tl.tensor,
     maxima: tl.tensor,
     totals: tl.tensor,
     stride: tl.tensor,
@@ -56,8 +58,8 @@ def attend(
     """One tile's queries against one KV head, with a running softmax in base 2.
 
     The ROWS of a matmul are (token, head) pairs, PACKED to a token, so that the queries of a
-    group read their keys once. With DECODES a tile is one token and a part of its context. It
-    then writes its own row of `out`, `maxima` and `totals`, which `merge_parts` combines.
+    group read their keys once. With DECODES a tile is one token and a part of its context. One
+    of several parts writes its own row of `partials`, `maxima` and `totals`, for `merge_parts`.
 
     With a CAP, scores are tanh(score / CAP), and SCALE applies to those.
 
@@ -65,12 +67,16 @@ def attend(
     is also their key. With a `selection`, each token of a tile has a program of its own, and its
     context is its CHOSEN positions.
     """
+    let_next_start()
     number, kv = tl.program_id(0) // KVS, tl.program_id(0) % KVS
     tile = tiles + number * _TILE_FIELDS
     first_token, start, length = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2)
     table, part, parts = tables + tl.load(tile + 3), tl.load(tile + 4), tl.load(tile + 5)
     first_row = 0 if DECODES else (part * tl.num_programs(1) + tl.program_id(1)) * ROWS
-    if first_row >= length * PACKED:
+    is_idle = first_row >= length * PACKED
+    if ~is_idle | (tl.program_id(0) == 0):  # other idle programs make room at once
+        wait_for_earlier()
+    if is_idle:
         return
 
     rows = first_row + tl.arange(0, ROWS)
@@ -117,11 +123,15 @@ def attend(
     )
 
     total = tl.maximum(total, 1.0)  # the highest score's key weighs 1, unless a part has no key
-    out_row = (number if DECODES else step_row) * QUERIES + head
-    tl.store(out + (out_row * SIZE)[:, None] + dimension, mixed / total[:, None], inside)
-    if DECODES:  # apart, since a huge score would absorb the total's logarithm
-        tl.store(maxima + out_row, highest, is_live)
-        tl.store(totals + out_row, total, is_live)
+    mixed /= total[:, None]
+    if DECODES and parts > 1:
+        part_row = number * QUERIES + head
+        tl.store(partials + (part_row * SIZE)[:, None] + dimension, mixed, inside)
+        # Apart, since a huge score would absorb the total's logarithm.
+        tl.store(maxima + part_row, highest, is_live)
+        tl.store(totals + part_row, total, is_live)
+    else:
+        tl.store(out + ((step_row * QUERIES + head) * SIZE)[:, None] + dimension, mixed, inside)
 
 
 @triton.jit
@@ -206,8 +216,13 @@ def merge_parts(
     PARTS: tl.constexpr,
 ) -> None:
     """Average one head's results over the parts of a token's context, by their softmax totals."""
+    let_next_start()
     token, head = tl.program_id(0), tl.program_id(1)
     begin, end = tl.load(first_parts + token), tl.load(first_parts + token + 1)
+    if (end - begin > 1) | (token + head == 0):
+        wait_for_earlier()
+    if end - begin <= 1:
+        return
     dimension = tl.arange(0, PADDED)
     mixed = tl.zeros((PADDED,), tl.float32)
     highest, total = tl.full((), _NO_SCORE, tl.float32), tl.zeros((), tl.float32)

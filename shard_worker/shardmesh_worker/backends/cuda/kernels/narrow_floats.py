@@ -1,4 +1,4 @@
-"""Floats of 8 and 4 bits, converted with integer operations, since GPUs before sm_89 lack them.
+"""Floats of 8 bits, converted with integer operations, since GPUs before sm_89 lack them.
 
 A code's exponent and mantissa, moved to their places in a float16, give its value times a power
 of two. That holds for subnormal codes too.
@@ -14,14 +14,6 @@ def from_e4m3(codes: tl.tensor) -> tl.tensor:
     wide = codes.to(tl.uint16)
     bits = (wide & 0x80) << 8 | (wide & 0x7F) << 7
     return bits.to(tl.float16, bitcast=True) * 256.0
-
-
-@triton.jit
-def from_e2m1(codes: tl.tensor) -> tl.tensor:
-    """From the low half of uint8 to float16."""
-    wide = codes.to(tl.uint16)
-    bits = (wide & 8) << 12 | (wide & 7) << 9
-    return bits.to(tl.float16, bitcast=True) * 16384.0
 
 
 @triton.jit

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from shardmesh_models.sharding import BLOCK_TOKENS
+from shardmesh_worker.backends.cuda.kernels.launching import let_next_start, wait_for_earlier
 from shardmesh_worker.backends.cuda.kernels.narrow_floats import to_e4m3
 
 _BLOCK = tl.constexpr(BLOCK_TOKENS)
@@ -33,6 +34,7 @@ def rotate_and_cache(
     Rope turns 2 * PAIRS dimensions from FIRST on. The others are copied, also two at a time.
     All are clamped to LARGEST. `positions` is [token, axis], and a cache of bytes holds FP8.
     """
+    let_next_start()
     token = tl.program_id(0).to(tl.int64)
     head = (tl.program_id(1) * HEADS + tl.arange(0, HEADS))[:, None]
     pair = tl.arange(0, PADDED // 2)[None, :]
@@ -44,8 +46,6 @@ def rotate_and_cache(
     if FIRST:
         first, second = (first + FIRST) % SIZE, (second + FIRST) % SIZE
     source = rows + (token * (QUERIES + KEYS + VALUES) + head) * SIZE
-    a = tl.load(source + first, inside, other=0.0).to(tl.float32)
-    b = tl.load(source + second, inside, other=0.0).to(tl.float32)
     slot = tl.load(slots + token).to(tl.int64)
 
     axis = 0 if axes is None else tl.load(axes + pair, pair < PAIRS, other=0)
@@ -54,6 +54,9 @@ def rotate_and_cache(
     turns = (head < QUERIES + KEYS) & (pair < PAIRS)
     cos = tl.where(turns, AMPLITUDE * tl.cos(angle), 1.0)
     sin = tl.where(turns, AMPLITUDE * tl.sin(angle), 0.0)
+    wait_for_earlier()
+    a = tl.load(source + first, inside, other=0.0).to(tl.float32)
+    b = tl.load(source + second, inside, other=0.0).to(tl.float32)
     a, b = a * cos - b * sin, b * cos + a * sin
     a, b = tl.clamp(a, -LARGEST, LARGEST), tl.clamp(b, -LARGEST, LARGEST)
 
