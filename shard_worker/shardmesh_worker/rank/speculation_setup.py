@@ -41,9 +41,10 @@ class SpeculationSetup:
         if loaded.draft:  # its sampler needs rows only for a speculative pass
             limits = self._limits._replace(sequences=min(count, self._limits.tokens))
             draft = EagerExecutor(loaded.draft, self._stage, limits, self._layout, size.blocks)
-            proposer = device_proposers.DeviceDraftModel(draft)
             if self._is_mtp:
                 proposer = device_proposers.DeviceMtp(draft, served)
+            else:
+                proposer = device_proposers.DeviceDraftModel(draft)
         else:
             device = served.backend.device
             proposer = device_proposers.DeviceNgrams(count, self._limits, self._most, device)

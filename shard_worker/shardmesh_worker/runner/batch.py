@@ -1,7 +1,6 @@
 """What an executor computes in one forward pass."""
 
 from array import array
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from shardmesh_worker.model.inputs import MultimodalInputs
@@ -32,7 +31,7 @@ class Batch:
         if samples:
             self.sampled_rows.append(len(self.token_ids) - 1)
 
-    def add_decode(self, span: SequenceSpan, sampler_row: int, drafts: Sequence[int]) -> None:
+    def add_decode(self, span: SequenceSpan, sampler_row: int, drafts: list[int]) -> None:
         row = len(self.token_ids)
         self.spans.append(span)
         self.token_ids.extend([0, *drafts])

@@ -1,5 +1,8 @@
 """The proposers of a GPU. They never wait for it, and CUDA graphs can hold their work."""
 
+# ruff: noqa: B027 (a proposer needs only some of the hooks)
+
+import abc
 from array import array
 from typing import NamedTuple
 
@@ -26,7 +29,7 @@ class PassInputs(NamedTuple):
     keys: Tensor  # [token of the pass, sequence], for the noise
 
 
-class DeviceProposer:
+class DeviceProposer(abc.ABC):
     """`propose` and `review` run in graphs. Each follows its own staging."""
 
     reads_states = False
@@ -40,9 +43,9 @@ class DeviceProposer:
     def stage_proposal(self, spans: list[SequenceSpan], choices: list[Choice]) -> None:
         """`spans` and `choices` are the served model's, with any padding."""
 
+    @abc.abstractmethod
     def propose(self, inputs: PassInputs, width: int) -> Tensor:
         """[sequence, draft token]"""
-        raise NotImplementedError
 
     def stage_review(self, spans: list[SequenceSpan]) -> None:
         """After the proposal has been queued."""
@@ -118,10 +121,8 @@ class DeviceDraftModel(_ModelProposer):
         most = self._executor.limits.tokens
         for sequence in sequences:
             for start in range(sequence.drafting.computed, sequence.computed, most):
-                tokens, batch = (
-                    sequence.tokens[start : min(start + most, sequence.computed)],
-                    Batch(),
-                )
+                tokens = sequence.tokens[start : min(start + most, sequence.computed)]
+                batch = Batch()
                 span = SequenceSpan(start, len(tokens), sequence.tables)
                 batch.add_prefill(span, tokens, scored=0, samples=False)
                 self._executor.forward(batch)

@@ -78,10 +78,8 @@ class DeviceVerifier:
     def launch(self, sequences: list[Sequence], width: int, unknown: int) -> Verified:
         """They have accepted up to `unknown` drafts that their `computed` does not count yet."""
         size = next(size for size in self._widths if size >= len(sequences))
-        staged, (proposing, verifying) = (
-            self._stage(sequences, size, width, unknown),
-            self._graphs[width],
-        )
+        staged = self._stage(sequences, size, width, unknown)
+        proposing, verifying = self._graphs[width]
         self.proposer.stage_proposal(*staged)
         proposing.replay(size)
         self._stage_check(*staged)
@@ -92,10 +90,11 @@ class DeviceVerifier:
         self, sequences: list[Sequence], size: int, width: int, unknown: int
     ) -> tuple[list[SequenceSpan], list[Choice]]:
         executor, missing, slots = self._executor, size - len(sequences), iter(self._slots)
-        spans = [executor.padding_span(1 + width)] * missing
-        for index, sequence in enumerate(sequences):
+        spans = []
+        for sequence in sequences:
             saves = [(n + 1, next(slots) if executor.cache.state else 0) for n in range(width)]
-            spans.insert(index, sequence.span(1, saves))
+            spans.append(sequence.span(1, saves))
+        spans += [executor.padding_span(1 + width)] * missing
         choices = [one.choice() for one in sequences] + [executor.padding] * missing
         keys = [one.noise_keys(one.computed + 1, unknown + width + 1) for one in sequences]
         keys = [one + [0] * (self._key_count - len(one)) for one in keys]

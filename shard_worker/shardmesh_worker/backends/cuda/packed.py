@@ -1,6 +1,5 @@
 """Weights on the device, in the layout that the matmul kernels read."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -78,18 +77,19 @@ class PackedMatrices:
         """The format's reference kernel, a few lines at a time."""
         parts = {name: part[number] for name, part in self.parts.items()}
         bias, words = parts.pop("bias", None), parts.pop("weights")
-        stored: Callable[[Tensor], Tensor] = lambda rows: rows[:, : self.slots]  # noqa: E731
         if self.is_quantized:
-            stored, parts["scales"] = self._as_stored, self._repeated(parts["scales"])
+            parts["scales"] = self._repeated(parts["scales"])
         out, step = x.new_empty((len(x), self.lines)), max(1, _WIDENED_AT_A_TIME // self.slots)
         for first in range(0, self.lines, step):
             some = slice(first, first + step)
             fields = {name: one if name == "order" else one[some] for name, one in parts.items()}
-            matrix = self.format(stored(words[some]), **fields)
+            matrix = self.format(self._as_stored(words[some]), **fields)
             out[:, some] = matrix.multiply(x if "order" in parts else x[:, : self.slots])
         return out if bias is None else out.add_(bias)
 
     def _as_stored(self, words: Tensor) -> Tensor:
+        if not self.is_quantized:
+            return words[:, : self.slots]
         per_byte = self.per_word // 2
         return from_words(words, per_byte)[:, : self.slots // per_byte].view(self._code_type)
 
