@@ -47,7 +47,7 @@ def outer_pieces(shard: Shard) -> dict[str, Piece]:
     model, names, pieces = shard.model, shard.model.family, {}
 
     def table(module: str, rows: int, kind: Kind = "table") -> Piece:
-        return Piece(module, kind, (rows, model.hidden_size), shard.rows(rows))
+        return Piece(module, kind, (rows, model.hidden_size), shard.part(rows))
 
     if shard.is_first:
         pieces["embedding"] = table(names.embedding, model.vocab_size)

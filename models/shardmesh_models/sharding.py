@@ -1,5 +1,6 @@
 """Which part of a model each rank of a group holds."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -24,6 +25,26 @@ def split(total: int, parts: int, index: int, unit: int = 1) -> range:
     share, extra = divmod(-(-total // unit), parts)
     first, end = (unit * (i * share + min(i, extra)) for i in (index, index + 1))
     return range(first, min(end, total))
+
+
+def apportion(count: int, shares: Sequence[float]) -> list[int]:
+    """Whole numbers from 1 that add up to `count`, with the largest for its share least."""
+    total = sum(shares)
+    counts = [max(1, int((count - len(shares)) * share / total)) for share in shares]
+    for _ in range(count - sum(counts)):
+        counts[min(range(len(shares)), key=lambda i: (counts[i] + 1) / shares[i])] += 1
+    return counts
+
+
+def split_by(total: int, shares: Sequence[float], index: int, unit: int = 1) -> range:
+    """As `split`, but in proportion to the shares."""
+    if total < len(shares):
+        return split(total, len(shares), index)
+    if total // unit < len(shares):
+        unit = 1
+    counts = apportion(-(-total // unit), shares)
+    first = unit * sum(counts[:index])
+    return range(first, min(first + unit * counts[index], total))
 
 
 def check_shard_count(model: "Architecture", shards: int) -> None:
@@ -124,6 +145,15 @@ class Shard:
     rank: int
     size: int
     stage: range | None = None
+    shares: tuple[int, ...] = ()  # of each rank of the stage, unless they are equal
+
+    @classmethod
+    def of_group(
+        cls, model: "Architecture", rank: int, size: int, layers: range, shares: Sequence[int]
+    ) -> "Shard":
+        """`rank` and `shares` count over all stages."""
+        own = tuple(shares[rank - rank % size :][:size])
+        return cls(model, rank % size, size, layers, own if len({*own}) > 1 else ())
 
     @property
     def layers(self) -> range:
@@ -184,14 +214,15 @@ class Shard:
     def whole_stage(self) -> "list[Shard]":
         return [replace(self, rank=rank) for rank in range(self.size)]
 
+    def part(self, total: int, unit: int = 1) -> range:
+        if self.shares:
+            return split_by(total, self.shares, self.rank, unit)
+        return split(total, self.size, self.rank, unit)
+
     def outputs(self, total: int) -> range:
-        return split(total, self.size, self.rank, _OUTPUT_UNIT)
+        return self.part(total, _OUTPUT_UNIT)
 
     def mlp(self, width: int) -> range:
         if self.gathers:
             return self.outputs(width)
-        return split(width, self.size, self.rank, self.model.weight_format.input_unit)
-
-    def rows(self, total: int) -> range:
-        """Its share of a table."""
-        return split(total, self.size, self.rank)
+        return self.part(width, self.model.weight_format.input_unit)

@@ -5,15 +5,20 @@ from collections.abc import Sequence
 
 from shardmesh_models.errors import ModelError
 from shardmesh_models.memory import weights_per_token
-from shardmesh_models.sharding import Shard, split
+from shardmesh_models.sharding import Shard, apportion, split
 from shardmesh_models.specs.architecture import Architecture
 
 # The head runs for every token of an answer, and for next to none of a prompt.
 _HEAD_USE = 0.5
 
 
-def stage_layers(model: Architecture, stages: int, counts: Sequence[int] = ()) -> list[range]:
-    """`counts` are the operator's. Without them, the last stage gets fewer for having the head."""
+def stage_layers(
+    model: Architecture, stages: int, counts: Sequence[int] = (), shares: Sequence[float] = ()
+) -> list[range]:
+    """`counts` are the operator's. Without them, the last stage gets fewer for having the head.
+
+    `shares` are the parts of the work that the stages should get, unless those are equal.
+    """
     layers = len(model.layers)
     if stages > layers:
         raise ModelError(
@@ -26,7 +31,7 @@ def stage_layers(model: Architecture, stages: int, counts: Sequence[int] = ()) -
             f"and this model has {layers} layers."
         )
     possible = _possible_starts(model)
-    *wanted, _ = itertools.accumulate(counts or _balanced(model, stages))
+    *wanted, _ = itertools.accumulate(counts or _balanced(model, stages, shares))
     if len(possible) < len(wanted) or (counts and not {*wanted} <= {*possible}):
         where = f"only at layer(s) {', '.join(map(str, possible))}" if possible else "nowhere"
         raise ModelError(
@@ -50,12 +55,17 @@ def _possible_starts(model: Architecture) -> list[int]:
     return sorted(starts)
 
 
-def _balanced(model: Architecture, stages: int) -> list[int]:
+def _balanced(model: Architecture, stages: int, shares: Sequence[float]) -> list[int]:
     layers = len(model.layers)
     if stages == 1:
         return [layers]
     layer = weights_per_token(Shard(model, 0, 1, range(layers))) / layers
     head = _HEAD_USE * model.head_outputs * model.hidden_size / layer
+    if len({*shares}) > 1:
+        work = (layers + head) / sum(shares)
+        return apportion(
+            layers, [*(work * s for s in shares[:-1]), max(1, work * shares[-1] - head)]
+        )
 
     def slowest(last: int) -> float:
         return max(last + head, len(split(layers - last, stages - 1, 0)))

@@ -1,9 +1,7 @@
-"""Forms groups from the devices that have joined, says what is wrong, and places requests."""
+"""Places requests on the groups that serve, and says what is wrong."""
 
 import asyncio
-import dataclasses
 import itertools
-import logging
 import time
 from collections.abc import Callable, Collection
 
@@ -13,18 +11,20 @@ from shardmesh_common.wording import listed
 from shardmesh_protos.v1.dispatch_pb2 import Interruption, Readiness
 from shardmesh_protos.v1.tokens_pb2 import GrammarVocabulary
 from shardmesh_scheduler.bring_up import weights
+from shardmesh_scheduler.bring_up.cell_groups import CellGroups
 from shardmesh_scheduler.bring_up.fault import Fault, for_clients
 from shardmesh_scheduler.bring_up.group_members import GroupMembers
-from shardmesh_scheduler.bring_up.lifecycle import CellState, GroupLifecycle
-from shardmesh_scheduler.bring_up.placement import place
+from shardmesh_scheduler.bring_up.lifecycle import CellState
 from shardmesh_scheduler.membership.members import Agent, DeviceSlot
 from shardmesh_scheduler.membership.roster import Roster
+from shardmesh_scheduler.resharding.auto import AutoLayout
+from shardmesh_scheduler.resharding.fixed import FixedLayout
 from shardmesh_scheduler.serving.group import MAX_WAITING, Group
 from shardmesh_scheduler.serving.request import Request
 from shardmesh_scheduler.telemetry.status_updates import StatusUpdates
 
-_log = logging.getLogger(__name__)
-_AVOID_SECONDS = 60
+_PROGRESS_SECONDS = 0.5
+_TRIES_WITH_PROGRESS = 4  # for each group. A start that fails more often prolongs no wait.
 _BALANCE_SECONDS = 0.25
 
 
@@ -33,30 +33,37 @@ class Cell:
         """If it `gives_up`, a fault that no retry can fix ends it."""
         self.roster = roster
         self.model = state.model
-        self.lifecycles: dict[GroupLifecycle, asyncio.Task[None]] = {}
+        self._groups = CellGroups(roster, state, self._tell_routers, self._pass_on_error)
+        self._layout = (AutoLayout if state.settings.layout else FixedLayout)(self._groups)
+        self.lifecycles = self._groups.lifecycles
         self.router_faults: dict[object, Fault] = {}
         self.watchers: set[Callable[[Readiness], None]] = set()
         self.readiness = Readiness()
         self._state = state
         self._gives_up = gives_up
-        self._size = state.settings.group_size
-        self._avoided: list[tuple[Fault, float]] = []  # faults of groups that were dissolved
+        self._progress, self._progress_at = 0, 0.0
         self._updates = StatusUpdates()
         self._outcome: asyncio.Future[None] = asyncio.Future()
+        self._idle: set[Group] = set()
         self._is_due = False
         self._drain_seconds: float | None = None
         self._groups_before_loss = 0
         roster.on_change, roster.on_leave = self._review_soon, self._drop
+        roster.on_progress = self._note_progress
         self._review()
 
     async def run(self) -> None:
+        resharding = asyncio.create_task(self._layout.run())
+        resharding.add_done_callback(self._pass_on_error)
         try:
             while not (await asyncio.wait([self._outcome], timeout=_BALANCE_SECONDS))[0]:
                 self._balance()
+                self._use_idle_time()
             self._outcome.result()
         finally:
             self._outcome.cancel()
-            self._halt()
+            resharding.cancel()
+            self._groups.halt()
 
     def begin_drain(self, seconds: float) -> None:
         self._drain_seconds = seconds
@@ -67,11 +74,7 @@ class Cell:
         if not self._state.grammar_vocabulary:
             self._state.grammar_vocabulary = vocabulary
             for group in self.groups:
-                group.grammars.load(vocabulary)
-
-    def _halt(self) -> None:
-        for task in self.lifecycles.values():
-            task.cancel()
+                group.grammars.load(vocabulary, later=self.roster.carries_on)
 
     @property
     def groups(self) -> list[Group]:
@@ -103,13 +106,20 @@ class Cell:
         """Move requests that have not started to a group that has no queue."""
         for idle in [group for group in self.groups if not group.waiting]:
             busiest = max(self.groups, key=lambda group: group.waiting)
-            if (count := (len(busiest.requests) - len(idle.requests)) // 2) < 1:
+            excess = len(busiest.requests) * idle.speed - len(idle.requests) * busiest.speed
+            if (count := int(excess / (busiest.speed + idle.speed))) < 1:
                 continue
             givable = (one for one in busiest.movable() if busiest.would_give(one, idle))
             for request in itertools.islice(givable, count):
                 busiest.withdraw(request)
                 idle.add(request)
             idle.send_steps()
+
+    def _use_idle_time(self) -> None:
+        """A group that has only just formed is empty too, until its requests come back."""
+        was_idle, self._idle = self._idle, {group for group in self.groups if not group.requests}
+        for group in was_idle & self._idle:
+            group.grammars.send_vocabulary()
 
     def send_steps(self) -> None:
         for group in self.groups:
@@ -119,17 +129,17 @@ class Cell:
         """Those that keep groups from serving, then those that are worked around."""
         roster, spare = self.roster, self.spare_slots()
         found = roster.exclusions()
-        if not found and len(self.lifecycles) < self._state.settings.data_parallel_size:
-            found.append(roster.too_few(spare, self._size))
+        if not found:
+            found += self._layout.missing()
         elif roster.loss:
             found.append(roster.loss)
         found += [fault for lifecycle in self.lifecycles for fault in lifecycle.faults]
         found += filter(None, map(weights.stalled, roster.agents.values()))
         idle = {*spare, *(slot.agent for slot in spare)}
-        found += [fault for fault, _ in self._avoided if idle & {*fault.culprits}]
+        found += [fault for fault in self._groups.avoided if idle & {*fault.culprits}]
         found += self.router_faults.values()
         notes = [note for lifecycle in self.lifecycles for note in lifecycle.notes]
-        found += filter(None, [*notes, self._state.graphs_given_up])
+        found += filter(None, [*self._layout.notes(), *notes, self._state.graphs_given_up])
         return list({str(fault): fault for fault in found}.values())
 
     def _review_soon(self) -> None:
@@ -142,20 +152,35 @@ class Cell:
         self._is_due = False
         if self._outcome.done():
             return
-        self._regroup()
+        self._groups.regroup()
+        self._layout.note_serving()
+        self._weigh_groups()
         faults = self.faults()
-        if self._gives_up and not self.groups and (final := [f for f in faults if f.is_final]):
+        is_hopeless = self._gives_up and not self.groups and not self._layout.may_recover
+        if is_hopeless and (final := [fault for fault in faults if fault.is_final]):
             self._outcome.set_exception(OperatorError(printable(str(final[0]))))
-            self._halt()
+            self._groups.halt()
             return
         self._updates.post(faults)
         if len(self.groups) >= max(1, self._groups_before_loss):  # a spare has taken over
             self.roster.loss, self._groups_before_loss = None, 0
         self._tell_routers()
 
+    def _weigh_groups(self) -> None:
+        speeds = {one.group: one.rates.single for one in self.lifecycles if one.group and one.rates}
+        for group, speed in speeds.items():
+            group.speed = speed / max(speeds.values())
+
+    def _note_progress(self, agent: Agent) -> None:
+        """Routers count the time that a request may wait from here."""
+        forming = any(one.is_advancing and agent in one.members.agents for one in self.lifecycles)
+        is_hopeful = self._state.attempts <= _TRIES_WITH_PROGRESS * len(self.lifecycles)
+        if forming and is_hopeful and time.monotonic() - self._progress_at > _PROGRESS_SECONDS:
+            self._progress, self._progress_at = self._progress + 1, time.monotonic()
+
     def _tell_routers(self) -> None:
         readiness = self._assess()
-        readiness.fingerprint = self._state.identity.fingerprint
+        readiness.fingerprint, readiness.progress = self._state.identity.fingerprint, self._progress
         if self._drain_seconds is not None:
             readiness.is_draining, readiness.drain_seconds = True, self._drain_seconds
         if readiness != self.readiness:
@@ -167,7 +192,8 @@ class Cell:
         if capacity := max((group.capacity for group in self.groups), default=0):
             longest = min(self.model.max_length, capacity)
             return Readiness(ready=True, max_model_len=longest, groups=len(self.groups))
-        phases = listed(sorted({phase for f in self.lifecycles for phase in _phases(f.members)}))
+        found = {phase for lifecycle in self.lifecycles for phase in _phases(lifecycle.members)}
+        phases = listed(sorted(found)) or "measuring"
         starting = (
             f"The mesh is not up yet: its workers are in the phase {phases}. Try again shortly."
         )
@@ -179,39 +205,7 @@ class Cell:
         )
 
     def spare_slots(self) -> list[DeviceSlot]:
-        taken = {slot for lifecycle in self.lifecycles for slot in lifecycle.members.slots}
-        return [slot for slot in self.roster.usable_slots() if slot not in taken]
-
-    def _regroup(self) -> None:
-        for slots in (one.members.slots for one in self.lifecycles if one.group):
-            self._avoided = [(f, at) for f, at in self._avoided if not f.would_meet(slots)]
-        loose = [lifecycle for lifecycle in self.lifecycles if lifecycle.may_be_regrouped]
-        if failing := [fault for lifecycle in loose for fault in lifecycle.faults]:
-            # If every placement fails, those that were given up must be tried again in time.
-            now = time.monotonic()
-            self._avoided = [(f, at) for f, at in self._avoided if now - at < _AVOID_SECONDS]
-        free = {*self.spare_slots(), *(slot for one in loose for slot in one.members.slots)}
-        pool = [slot for slot in self.roster.usable_slots() if slot in free]
-        wanted = place(pool, self._size, failing + [fault for fault, _ in self._avoided])
-        for lifecycle in loose:
-            if same := next((s for s in wanted if {*s} == {*lifecycle.members.slots}), None):
-                wanted.remove(same)
-            else:
-                self._avoided += [(fault, time.monotonic()) for fault in lifecycle.faults]
-                self._end(lifecycle, "")
-        for slots in wanted:
-            self._form(slots)
-
-    def _form(self, slots: list[DeviceSlot]) -> None:
-        taken = {lifecycle.members.id for lifecycle in self.lifecycles}
-        name = next(f"g{n}" for n in itertools.count() if f"g{n}" not in taken)
-        hosts = listed(slot.host for slot in slots)
-        _log.info("Forming %s from %d rank(s) on %s", name, len(slots), hosts)
-        lifecycle = GroupLifecycle(
-            GroupMembers(name, slots, self.roster), self._state, self._tell_routers
-        )
-        task = self.lifecycles[lifecycle] = asyncio.create_task(lifecycle.run())
-        task.add_done_callback(self._pass_on_error)
+        return self._groups.spare_slots()
 
     def _pass_on_error(self, task: asyncio.Task[None]) -> None:
         """A bug in bring-up must end the scheduler, not leave a group waiting for ever."""
@@ -221,14 +215,8 @@ class Cell:
     def _drop(self, agent: Agent, loss: Fault) -> None:
         if self.roster.loss is loss:
             self._groups_before_loss = max(self._groups_before_loss, len(self.groups))
-        self._avoided = [(fault, at) for fault, at in self._avoided if agent not in fault.agents]
-        for lifecycle in [one for one in self.lifecycles if agent in one.members.agents]:
-            lifecycle.members.end_attempt([dataclasses.replace(loss, culprits=[agent])])
-            self._end(lifecycle, for_clients([loss]))
-
-    def _end(self, lifecycle: GroupLifecycle, reason: str) -> None:
-        self.lifecycles.pop(lifecycle).cancel()
-        lifecycle.end(reason)
+        self._layout.note_loss(agent, loss)
+        self._groups.drop(agent, loss)
 
 
 def _phases(members: GroupMembers) -> set[str]:

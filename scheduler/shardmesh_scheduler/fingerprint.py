@@ -8,6 +8,7 @@ from shardmesh_common import lifeline
 from shardmesh_protos.v1.dispatch_pb2 import PinnedModel
 from shardmesh_protos.v1.hosts_pb2 import WeightsCopy
 from shardmesh_scheduler.served_model import ServedModel
+from shardmesh_scheduler.settings import EngineSettings
 
 
 class ModelIdentity:
@@ -28,6 +29,12 @@ class ModelIdentity:
         self.fingerprint = fingerprint_of(self._model, self.weights)
         pinned = PinnedModel(card=self._model.card, source=self._model.source, weights=self.weights)
         lifeline.save_state(pinned.SerializeToString())
+
+
+def cell_key(model: ServedModel, settings: EngineSettings) -> str:
+    source = model.source
+    parts = source.location, source.commit, source.config_json, settings.layout_flags()
+    return hashlib.sha256(repr(parts).encode()).hexdigest()
 
 
 def fingerprint_of(model: ServedModel, weights: WeightsCopy) -> str:

@@ -106,8 +106,17 @@ class MemoryPlan:
         has_kernels = all(one.kind == "cpu" and one.has_cpu_kernels for one in self.devices)
         uses_kernels = has_kernels and self.settings.backend in ("auto", "cpu")
         model = replace(self.model, splits_only_outputs=uses_kernels)
-        shards = [Shard(model, i, size, layers) for layers in stages for i in range(size)]
+        shares = self.settings.rank_shares()
+        shards = [
+            Shard.of_group(model, stage * size + index, size, layers, shares)
+            for stage, layers in enumerate(stages)
+            for index in range(size)
+        ]
         return map(self._rank, shards, self.devices)
+
+    @property
+    def fits(self) -> bool:
+        return all(rank.fits for rank in self.ranks)
 
     @property
     def blocks(self) -> int:
@@ -181,13 +190,13 @@ class MemoryPlan:
         )
         most = min(one.most_shards for one in (self.model, self.draft) if one)
         for shards in range(rank.shard.size + 1, most + 1):
-            if fits([rank.device] * shards * stages):
+            if fits([rank.device] * shards * stages, tensor_shares=None):
                 found.append(f"use --tensor-parallel-size {shards}{hosts}")
                 break
         wants_stages = (stages > 1 or not found) and not settings.speculation()
         for more in range(stages + 1, wants_stages * min(len(self.model.layers), _MAX_STAGES) + 1):
             devices = [rank.device] * rank.shard.size * more
-            if fits(devices, pipeline_parallel_size=more, pipeline_layers=None):
+            if fits(devices, pipeline_parallel_size=more, pipeline_layers=None, tensor_shares=None):
                 found.append(f"use --pipeline-parallel-size {more}{hosts}")
                 break
         if (tokens := self.tokens) and fits(max_model_len=tokens):

@@ -2,7 +2,7 @@
 
 import json
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -52,6 +52,17 @@ class ServedModel:
     architecture: Architecture | None  # None where transformers' class runs it
     config_dtype: str
 
+    def laid_out(self, settings: EngineSettings) -> "ServedModel":
+        """For a group with these settings."""
+        if not (model := self.architecture):
+            return self
+        own = RankSettings()
+        own.CopyFrom(self.rank_settings)
+        own.stage_layers[:] = map(len, settings.stages_of(model))
+        own.tensor_shares[:] = settings.rank_shares()
+        own.kv_windows[:] = [table.window for table in settings.kv_layout(model).tables]
+        return replace(self, rank_settings=own)
+
 
 def find_model(name: str, settings: EngineSettings) -> tuple[Source, dict[str, Any]]:
     """Its small files, and its config as the operator wants it."""
@@ -99,6 +110,11 @@ def checked_model(config: dict[str, Any], settings: EngineSettings) -> Model:
         check_shard_count(model, settings.tensor_parallel_size)
         settings.stages_of(model)
         return settings.applied_to(model)
+    if settings.layout or settings.tensor_shares:
+        raise ModelError(
+            f"{model.name} runs on the transformers fallback, because {model.why}. The fallback "
+            "has no memory plan and only equal shares, so set its layout with -tp and -dp alone."
+        )
     is_quantized = asked or settings.kv_cache_dtype != "auto"
     if settings.pipeline_parallel_size > 1 or is_quantized or settings.speculation():
         raise ModelError(
@@ -141,8 +157,6 @@ def describe_model(name: str, settings: EngineSettings) -> ServedModel:
     )
     check_template(card)
     model_source, speculation = _model_source(source, config, settings), settings.speculation()
-    if architecture:
-        model_source.stage_layers.extend(map(len, settings.stages_of(architecture)))
     index = next(iter(model_source.checkpoint_files), None)
     if architecture and architecture.mtp and index in INDEX_FILES:  # is the head there?
         checked(listed_in(source.folder / index), architecture, source.location)
@@ -181,15 +195,10 @@ def served_model(
         draft_config_json=model_source.draft.config_json,
         enforce_eager=settings.enforce_eager,
         max_length=min(max_length, 2**32 - 1),
-        stage_layers=model_source.stage_layers,
     )
-    if architecture:
-        rank_settings.kv_windows.extend(
-            one.window for one in settings.kv_layout(architecture).tables
-        )
-    return ServedModel(
-        card, model_source, rank_settings, max_length, architecture, named_dtype(config)
-    )
+    dtype = named_dtype(config)
+    served = ServedModel(card, model_source, rank_settings, max_length, architecture, dtype)
+    return served.laid_out(settings)
 
 
 def _model_source(source: Source, config: dict[str, Any], settings: EngineSettings) -> ModelSource:
@@ -204,6 +213,7 @@ def _model_source(source: Source, config: dict[str, Any], settings: EngineSettin
         config_json=json.dumps(config),
         dummy_weights=dummy_weights,
         shards=settings.tensor_parallel_size,
+        prefetches=settings.pipeline_parallel_size == 1 and not settings.layout,
         download_folder=settings.download_dir or "",
     )
 

@@ -16,7 +16,7 @@ from shardmesh_protos.v1.status_pb2 import GetStatusResponse
 from shardmesh_protos.v1.status_pb2_grpc import add_StatusServicer_to_server
 from shardmesh_scheduler.bring_up.lifecycle import CellState
 from shardmesh_scheduler.cell import Cell
-from shardmesh_scheduler.fingerprint import ModelIdentity
+from shardmesh_scheduler.fingerprint import ModelIdentity, cell_key
 from shardmesh_scheduler.membership.listening import listening_address, membership_server
 from shardmesh_scheduler.membership.roster import Roster
 from shardmesh_scheduler.served_model import describe_model, served_model
@@ -46,7 +46,7 @@ class Scheduler:
             address = await listening_address(self._address, self._token)
             state = await in_background(self._state)
             gc.freeze()  # or a full collection would hold up steps to walk what was imported
-            roster = Roster(address, state.model.source)
+            roster = Roster(address, state.model.source, cell_key(state.model, self._settings))
             # Under `serve`, no other worker will come and nobody is expected to fix things.
             self._cell = Cell(roster, state, gives_up=lifeline.has_parent())
             await self._serve(self._cell, address)

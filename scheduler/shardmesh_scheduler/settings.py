@@ -3,8 +3,8 @@
 import contextlib
 import json
 import re
-from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple, Self
 
 from shardmesh_common.errors import OperatorError, Problems, require_range
 from shardmesh_models.kv_layout import KvLayout
@@ -31,8 +31,14 @@ class EngineSettings:
     """Stages that each hold some layers, on tensor-parallel ranks of their own. Also -pp."""
     pipeline_layers: str | None = None
     """Each stage's number of layers, such as 18,12. Default: about equal work."""
+    tensor_shares: str | None = None
+    """Each rank's share of its stage, such as 2,1. Default: equal, if that fits."""
     data_parallel_size: int = 1
     """Replicas that serve starts, and the fewest that a scheduler expects. Also -dp."""
+    layout: Literal["auto"] | None = None
+    """auto chooses -tp, -pp, -dp and the shares, from the devices that join."""
+    reshard: bool = True
+    """Let a group that has lost ranks go on with the rest, until others join."""
     enable_expert_parallel: bool | None = None
     """Give ranks whole experts, not a share of each. Default: where that is the better split."""
     dtype: Literal["auto", "bfloat16", "float16", "half", "float32", "float"] = "auto"
@@ -131,12 +137,17 @@ class EngineSettings:
             problems.attempt(require_range, flag, *limits)
         if not 0 < self.gpu_memory_utilization <= 1:
             problems.append("--gpu-memory-utilization must be above 0 and at most 1.")
+        if self.layout and (self.group_size > 1 or self.pipeline_layers or self.tensor_shares):
+            problems.append(
+                "--layout auto chooses -tp, -pp, --pipeline-layers and --tensor-shares. "
+                "Leave out either it or them."
+            )
         if self.seed is not None and not -(2**63) <= self.seed < 2**63:
             problems.append("--seed must fit a signed 64-bit integer.")
         for read in (
             *(self.kv_cache_bytes, self.layer_counts, self.image_pixels, self.image_limit),
             *(self.config_overrides, self.generation_overrides, self.template_variables),
-            self.speculation,
+            *(self.speculation, self.rank_shares),
         ):
             problems.attempt(read)
         problems.raise_all()
@@ -215,19 +226,26 @@ class EngineSettings:
     def group_size(self) -> int:
         return self.tensor_parallel_size * self.pipeline_parallel_size
 
+    def laid_out(self, shards: int, stages: int) -> Self:
+        """The settings of a group with this layout, in equal shares."""
+        sizes: dict[str, Any] = {"tensor_parallel_size": shards, "pipeline_parallel_size": stages}
+        return replace(self, **sizes, layout=None, pipeline_layers=None, tensor_shares=None)
+
+    def layout_flags(self) -> str:
+        flags = f"-tp {self.tensor_parallel_size} -pp {self.pipeline_parallel_size}"
+        lists = {"--pipeline-layers": self.layer_counts(), "--tensor-shares": self.rank_shares()}
+        return flags + "".join(f" {k} {','.join(map(str, v))}" for k, v in lists.items() if v)
+
     def layer_counts(self) -> list[int]:
-        if self.pipeline_layers is None:
-            return []
-        words, stages = (
-            re.findall(r"[^\s,\[\]]+", self.pipeline_layers),
-            self.pipeline_parallel_size,
-        )
-        if len(words) != stages or not all(re.fullmatch(r"[1-9][0-9]{0,5}", one) for one in words):
-            raise OperatorError(
-                f"--pipeline-layers must be {stages} positive number(s) with commas between, one "
-                f"for each stage of --pipeline-parallel-size, not {self.pipeline_layers!r}."
-            )
-        return list(map(int, words))
+        stages = self.pipeline_parallel_size
+        each = "stage of --pipeline-parallel-size"
+        return _numbers(self.pipeline_layers, "--pipeline-layers", [stages], each)
+
+    def rank_shares(self) -> list[int]:
+        """One for each rank of a group, unless they are equal. One stage's may stand for all."""
+        counts = [self.tensor_parallel_size, self.group_size]
+        shares = _numbers(self.tensor_shares, "--tensor-shares", counts, "rank")
+        return shares and shares * (self.group_size // len(shares))
 
     def stages_of(self, model: Architecture) -> list[range]:
         return stage_layers(model, self.pipeline_parallel_size, self.layer_counts())
@@ -267,6 +285,18 @@ def model_names(given: str | None) -> list[str]:
 def first_name(given: str | None, otherwise: str = "") -> str:
     """The one that replies have. A client may share its config file with the scheduler."""
     return next(iter(model_names(given)), otherwise)
+
+
+def _numbers(text: str | None, flag: str, counts: list[int], each: str) -> list[int]:
+    if text is None:
+        return []
+    words = re.findall(r"[^\s,\[\]]+", text)
+    if len(words) not in counts or not all(re.fullmatch(r"[1-9][0-9]{0,5}", one) for one in words):
+        raise OperatorError(
+            f"{flag} must be {' or '.join(map(str, dict.fromkeys(counts)))} positive number(s) "
+            f"with commas between, one for each {each}, not {text!r}."
+        )
+    return list(map(int, words))
 
 
 def _json_object(text: str | None, flag: str) -> dict[str, Any]:

@@ -11,8 +11,8 @@ from typing import Self
 from shardmesh_protos.v1.inference_pb2 import Diagnosis
 
 _PAGE_BYTES = 4096
-_COUNTER, _ACTIVITY, _HAS_SERVED, _IS_MISTAKE, _ERROR_BYTES, _CONNECT_SECONDS = range(6)
-_ERROR_OFFSET = 48
+_COUNTER, _ACTIVITY, _HAS_SERVED, _IS_MISTAKE, _ERROR_BYTES, _CONNECT_SECONDS, _KEPT = range(7)
+_ERROR_OFFSET = 56
 _MESSAGE_BYTES = 1500
 
 
@@ -88,6 +88,16 @@ class Progress:
 
     def mark_serving(self) -> None:
         self._numbers[_HAS_SERVED] = True
+
+    def mark_reusable(self, kept_bytes: int) -> None:
+        """Its epoch is over, and it holds only so much of its GPU."""
+        self._numbers[_KEPT] = kept_bytes
+        self.advance(Activity.IDLE)
+        self._numbers[_HAS_SERVED] = False
+
+    @property
+    def kept_bytes(self) -> int:
+        return self._numbers[_KEPT]
 
     @property
     def has_served(self) -> bool:

@@ -18,6 +18,10 @@ def usable_cores(root: Path = _ROOT) -> int:
     return max(1, math.floor(min([cores, *_cpu_quotas(root)])))
 
 
+def rank_threads(asked: int | None, sharers: int) -> int:
+    return asked or max(1, usable_cores() // sharers)
+
+
 def physical_cores(cpus: Iterable[int], root: Path = _ROOT) -> int:
     """A core's second hardware thread adds nothing to kernels that fill its arithmetic units."""
     topology = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
@@ -52,7 +56,8 @@ def available_memory(root: Path = _ROOT) -> int:
         if limit.isdecimal():
             # Cached files do not count: the kernel drops them when asked.
             held = dict(line.split() for line in read_setting(folder / "memory.stat").splitlines())
-            amounts.append(int(limit) - int(held.get("anon", held.get("total_rss", 0))))
+            names = ("anon", "shmem") if "anon" in held else ("total_rss", "total_shmem")
+            amounts.append(int(limit) - sum(int(held.get(name, 0)) for name in names))
     return max(0, min(amounts))
 
 

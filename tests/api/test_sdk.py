@@ -105,7 +105,7 @@ def test_llm_in_a_running_event_loop_gives_results_in_order_and_frees_all(mesh, 
         before = set(descendants(psutil.Process()))
         with LLM(tied_model, tensor_parallel_size=2, trust_remote_code=True, seed=0) as llm:
             check(llm)
-            family = set(descendants(psutil.Process())) - before
+            family = set(descendants(psutil.Process())) - before - {*mesh.serve.family()}
         assert len(family) >= 6 and not any(map(is_running, family))
         with pytest.raises(ShardmeshError, match="closed"):
             llm.generate("a")

@@ -119,13 +119,11 @@ def test_a_stream_outlives_a_killed_worker_with_the_same_text(project):
         try:
             eventually(lambda: len(tokens) > 8 or reader.done(), "the first tokens")
             project.compose("kill", "worker-2")
-            eventually(lambda: "worker-2" in (project.complaint("router") or ""), "the diagnosis")
-            assert project.complaint("worker-1") is None  # it only waits
-            assert not reader.done(), reader.exception()
+            enough.append(len(tokens) + 200)
+            reader.result()  # on worker-1 alone
         finally:
-            enough.append(len(tokens) + 30)
+            enough.append(0)
             project.compose("start", "worker-2")
-        reader.result()
 
     whole = client.generate("Once upon a time", params(len(tokens)), timeout=PATIENCE)
     assert len(tokens) >= enough[0]

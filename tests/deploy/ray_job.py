@@ -28,6 +28,7 @@ class Mortal(RayPredictor):
         if not (folder / "killed").exists():
             family = psutil.Process(tests).children(recursive=True)
             ranks = [one for one in family if "shardmesh_worker.rank" in command_of(one)]
+            ranks = [one for one in ranks if "--standby" not in command_of(one)]
             assert sum("OF_THE_JOB" in rank.environ() for rank in ranks) == 2
             (folder / "killed").touch()
             os.kill(os.getpid(), signal.SIGKILL)

@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 
 from tests.support.hosts import bridge, hosts
-from tests.support.processes import Service, run
+from tests.support.processes import PATIENCE, Service, run
 
 ADDRESS = "172.18.0.2:6379"
 _RAY = Path(sys.executable).with_name("ray")
@@ -52,8 +52,9 @@ class RayCluster:
         return node
 
     def python(self, *arguments):
-        """The output of a driver that must succeed."""
-        result = run(*arguments, env=self.env, command=self.head.command(sys.executable))
+        """The output of a driver that must succeed. It may start several meshes in turn."""
+        command = self.head.command(sys.executable)
+        result = run(*arguments, env=self.env, command=command, timeout=2 * PATIENCE)
         assert result.returncode == 0, result.stdout + result.stderr
         return result.stdout
 

@@ -133,7 +133,7 @@ def test_a_cell_spans_two_nodes_and_its_stream_outlives_one(cluster, tied_model)
         tokens = list(next(stream).token_ids)
         switch_off(cluster.node_b)
         tokens += [token for chunk in stream for token in chunk.token_ids]
-        assert [rank["host"] for rank in ranks(cluster)] == ["head", "node-c"]
+        eventually(lambda: [one["host"] for one in ranks(cluster)] == ["head", "node-c"], "node-c")
         assert tokens == mesh.client.generate([5, 6], greedy(100)).token_ids
 
         mesh.driver.process.terminate()

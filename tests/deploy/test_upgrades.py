@@ -96,7 +96,8 @@ def running(values, model, folder, **orders):
 
 
 def test_a_new_nccl_variable_reaches_one_group_after_another(tied_model, tmp_path):
-    values = ON_GPUS | {"engine": {"tensor-parallel-size": 2, "data-parallel-size": 2}}
+    engine = {"tensor-parallel-size": 2, "data-parallel-size": 2, "reshard": False}
+    values = ON_GPUS | {"engine": engine}
     upgraded = render(with_variable(values, "NCCL_ALGO", "Ring"))
     with running(values, tied_model, tmp_path) as rollout:
         rollout.replace_scheduler(upgraded)
@@ -129,13 +130,17 @@ def test_a_new_image_rolls_out_whenever_the_scheduler_gets_it(tied_model, tmp_pa
                 if done == workers_before:
                     rollout.replace_scheduler(upgraded)
             rollout.wait_until_ready(rollout.router, *rollout.workers)
-            assert not rollout.status()["diagnoses"]
+            eventually(lambda: not rollout.status()["diagnoses"], "the whole group")
+            eventually(rollout.serving, "it to serve")
             assert rollout.answer() == before
 
 
 def test_a_new_torch_rolls_through_a_group_of_three_pods(tied_model, tmp_path):
     """A diagnosis names two of them, and the third must be ready too."""
-    values = SMALL | {"engine": {"tensor-parallel-size": 3}, "worker": {"ranks": 1}}
+    values = SMALL | {
+        "engine": {"tensor-parallel-size": 3, "reshard": False},
+        "worker": {"ranks": 1},
+    }
     upgraded = render(values | {"image": {"tag": "new-torch"}})
     with running(values, tied_model, tmp_path) as rollout:
         before = rollout.answer()
@@ -158,7 +163,8 @@ def test_a_leaderworkerset_serves_while_its_cells_are_replaced(tied_model, tmp_p
                 assert rollout.serving(1 - cell)
                 assert rollout.answer() == before
             rollout.wait_until_ready(*pods)
-            assert rollout.serving(cell) == [[pod.name for pod in pods]]
+            whole = [[pod.name for pod in pods]]
+            eventually(lambda: rollout.serving(cell) == whole, "the whole group")  # noqa: B023
 
 
 def test_a_variable_that_mends_a_group_reaches_all_its_pods(tied_model, tmp_path):

@@ -24,7 +24,10 @@ def place():
 @pytest.fixture(scope="module")
 def running(place, tied_model):
     # Its requests get a diagnosis at once. test_partitions.py has those that wait.
-    with place.cluster(tied_model, {"SHARDMESH_RECOVERY_TIMEOUT": "0"}) as cluster:
+    # And node-a must not go on alone, as it would each time that a test takes node-b away.
+    with place.cluster(
+        tied_model, "-tp=2", "--no-reshard", env={"SHARDMESH_RECOVERY_TIMEOUT": "0"}
+    ) as cluster:
         yield cluster
 
 

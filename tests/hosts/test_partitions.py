@@ -4,23 +4,49 @@ import re
 
 from tests.support.hosts import Cluster, hosts
 from tests.support.processes import eventually
+from tests.support.sabotage import HURRIED, Sabotage
 from tests.support.site import site
 from tests.support.streams import Streams
 
 
-def test_streams_outlive_a_cut_between_ranks_and_a_cut_to_the_scheduler(tied_model):
-    with site() as place, place.cluster(tied_model) as cluster, place.worker_b():
+def test_streams_outlive_cut_connections_a_cut_link_and_a_host_that_is_cut_off(
+    tied_model, tmp_path
+):
+    # On a busy machine, a shorter wait for an answer would give up a healthy host.
+    scheduling = {name: one for name, one in HURRIED.items() if "group_members" not in name}
+    env = Sabotage(tmp_path, constants=scheduling, delay=0.01).env
+    with site() as place, place.cluster(tied_model, env=env) as cluster, place.worker_b(env):
         cluster.wait_until_ready()
         with Streams(cluster.client) as streams:
-            for code, spared in [
-                ("peer-unreachable", ["tcp dport 50052", "tcp sport 50052"]),
-                ("rank-missing", []),
-            ]:
-                streams.go_on()
-                with place.hop.rules("forward", *(f"{rule} accept" for rule in spared), "drop"):
-                    assert "node-b" in cluster.diagnosis(code).hosts
-                cluster.wait_until_ready()
             streams.go_on()
+            with place.cut("connections"):
+                cluster.scheduling.wait_for_log("gets no answer on its open connection to node-")
+                streams.go_on()
+                assert len(cluster.group().ranks) == 2
+            for what, cause in [
+                ("link", "cannot connect to"),
+                ("host", "on node-b stopped answering"),
+            ]:
+                with place.cut(what):
+                    assert "node-b" in cluster.diagnosis("degraded", cause).hosts
+                    streams.go_on()
+                    assert len(cluster.group().ranks) == 1
+                eventually(lambda: (now := cluster.status()).ready and not now.diagnoses, "node-b")
+                streams.go_on()
+                assert len(cluster.group().ranks) == 2
+
+
+def test_auto_gives_hosts_that_cannot_reach_each_other_a_replica_each(tied_model, tmp_path):
+    env = Sabotage(tmp_path, constants=HURRIED).env
+    with (
+        site() as place,
+        place.translation(),
+        place.cluster(tied_model, "--layout=auto", env=env) as cluster,
+        place.worker_b(),
+    ):
+        assert cluster.diagnosis("peer-unreachable").hosts == ["node-a", "node-b"]
+        eventually(lambda: [g.state for g in cluster.status().groups] == ["serving"] * 2, "both")
+        assert {g.ranks[0].host for g in cluster.status().groups} == {"node-a", "node-b"}
 
 
 def test_a_router_follows_a_name_to_each_of_its_addresses(tied_model):

@@ -107,7 +107,10 @@ def test_a_plan_that_does_not_fit_names_what_would(tied_model, tmp_path):
     gpus = Sabotage(tmp_path, gpus=[gpu("a"), gpu("b")]).env
 
     report = plan(*flags, env=gpus)
-    assert report == plan(*flags, "--device-memory=80GiB")
+    described = plan(*flags, "--device-memory=80GiB")
+    for rank in (*report["ranks"], *described["ranks"]):
+        del rank["host"]
+    assert report == described
     assert report["ranks"][0]["weight_bytes"] / GIB == pytest.approx(65.7, abs=0.1)
     (diagnosis,) = report["diagnoses"]
     options = re.findall(r"(--[\w-]+) (\d+)", diagnosis["fix"])

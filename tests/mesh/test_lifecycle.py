@@ -27,8 +27,7 @@ def test_stopping_serve_in_the_middle_of_a_stream_leaves_nothing(tied_model, tmp
     with serving(tied_model, "-tp", 2, "--drain-timeout=1", env=env) as mesh:
         chunks = mesh.client.stream("hi", ENDLESS)
         next(chunks)
-        family = mesh.serve.family()
-        assert len(family) == 6
+        family = eventually(lambda: len(now := mesh.serve.family()) == 7 and now, "the standby")
         mapped = {region.path for process in family for region in process.memory_maps()}
         os.killpg(mesh.serve.process.pid, number)  # as a terminal sends Ctrl-C
 
@@ -109,7 +108,8 @@ def test_serve_ends_when_a_service_keeps_dying(tied_model):
 def test_only_ranks_load_torch_and_only_loopback_is_listened_on(mesh):
     family = mesh.serve.family()
     with_torch = {p.pid for p in family if any("libtorch" in m.path for m in p.memory_maps())}
-    assert with_torch == {rank.pid for rank in mesh.group().ranks}
+    standby = {process.pid for process in family if "--standby" in process.cmdline()}
+    assert with_torch - standby == {rank.pid for rank in mesh.group().ranks}
     hosts = {c.laddr.ip for p in family for c in p.net_connections() if c.status == "LISTEN"}
     assert {host.removeprefix("::ffff:") for host in hosts} == {"127.0.0.1"}
 

@@ -1,6 +1,7 @@
 """Real kills and freezes. Each stream must give what it would have given undisturbed."""
 
 import json
+import re
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
@@ -31,6 +32,9 @@ def test_streams_outlive_every_process_behind_the_router_of_serve(tied_model):
             assert len(mesh.client.generate("new", greedy(3)).token_ids) == 3
         streams.go_on()
         assert "Traceback" not in mesh.serve.log
+        # Only the first start and the new worker have read the weights.
+        assert len(re.findall(r"loaded \d+ MB", mesh.serve.log)) == 4
+        assert mesh.serve.log.count("loaded the kept weights") >= 6
 
 
 def test_replicas_share_by_prefix_and_load_and_take_over(tied_model):

@@ -17,6 +17,7 @@ from shardmesh_models.errors import ModelError
 from shardmesh_router.processing.images.placeholders import ImagePlaceholders
 from shardmesh_router.processing.images.sources import LoadedImage
 from shardmesh_worker.multimodal import qwen
+from shardmesh_worker.rank.retained import GroupHandle, Retained
 from tests.support import images
 from tests.support.engine import ask, engine
 from tests.support.images import BIAS, CHATS, assert_sees_like_transformers, noise, turn
@@ -171,6 +172,15 @@ def test_ranks_share_a_large_image_in_blocks_and_later_stages_hear_of_each(kind,
     assert sorted(blocks) == sorted([1024, 1024, 252] * full_layers)
     assert len(reports) >= 2 * (full_layers + 3)  # two rounds of each attention and each MLP
     assert_sees_like_transformers(model, chat, reply)
+
+
+def test_a_rank_that_keeps_its_process_encodes_an_image_again_with_its_new_peer(saved):
+    model, chat = saved("qwen3_vl"), [turn(noise(60, 60), "fox")]
+    survivor = Retained(group=GroupHandle())
+    for _ in range(2):
+        with engine(model, tp=2, kept=[survivor, Retained()]) as running:
+            (reply,) = running.generate(ask_about(running, chat))
+        assert_sees_like_transformers(model, chat, reply)
 
 
 def test_a_quantized_decoder_and_a_partly_quantized_encoder(saved, tmp_path):

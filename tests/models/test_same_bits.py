@@ -16,7 +16,8 @@ from tests.support.qwen_vl import QWEN_VL, save_qwen_vl
 def test_a_family(tmp_path, family):
     expected = seeded_replies(save_family(tmp_path, family))
     assert seeded_replies(tmp_path, 3) == expected
-    assert seeded_replies(tmp_path, 2, 2, enable_expert_parallel=True) == expected
+    unequal = {"tensor_shares": "3,1,1,2", "enable_expert_parallel": True}
+    assert seeded_replies(tmp_path, 2, 2, **unequal) == expected
 
 
 @pytest.mark.parametrize("family", [*QWEN_VL, "mllama"])
@@ -28,6 +29,7 @@ def test_text_in_a_family_that_also_takes_images(tmp_path, family):
 def test_the_real_model():
     expected = seeded_replies(folder := downloaded(REAL_MODEL))
     assert seeded_replies(folder, 4) == expected
+    assert seeded_replies(folder, 3, tensor_shares="7,1,3") == expected
     assert seeded_replies(folder, 2, 2, pipeline_layers="1,29") == expected
 
 

@@ -57,7 +57,7 @@ def warnings_of(folder, caplog):
         source = ModelSource(location=str(folder), config_json=(folder / "config.json").read_text())
         copy = ModelCopy(source, None, lambda _: None)
         for _ in range(2):
-            assert not (await copy.inspect([0], with_hashes=False)).error
+            assert not (await copy.inspect(with_hashes=False)).error
 
     asyncio.run(inspect_twice())
     return [one.getMessage() for one in caplog.records if one.levelname == "WARNING"]

@@ -84,7 +84,8 @@ def ask(prompt, max_tokens, *, images=(), regex="", **sampling):
 
 
 class Engine:
-    def __init__(self, folder, settings, device):
+    def __init__(self, folder, settings, device, kept):
+        self._kept = kept
         self.folder, self.runners, self._device = folder, {}, torch.device(device)
         self._settings, self.model = settings, describe_model(str(folder), settings)
         self._inbox = queue.SimpleQueue()
@@ -175,7 +176,12 @@ class Engine:
         weights = WeightsCopy(folder=str(self.folder), draft_folder=source.draft.location)
         try:
             preparation = Preparation(
-                RankSpec("", "", 0, 0, str(self._device), 1), place, stage, link, progress
+                RankSpec("", "", 0, 0, str(self._device), 1),
+                place,
+                stage,
+                link,
+                progress,
+                self._kept[number] if self._kept else None,
             )
             link.send(runner=(runner := preparation.run(weights)))
             serve_steps(runner, link, progress, Stopwatch(self._device))
@@ -192,10 +198,11 @@ def _one_at_a_time(method, lock):
 
 
 @contextlib.contextmanager
-def engine(folder, tp=1, pp=1, *, device="cpu", like_a_gpu=False, **flags):
+def engine(folder, tp=1, pp=1, *, device="cpu", like_a_gpu=False, kept=(), **flags):
     """`like_a_gpu` gives plain torch the warm-up, padded graphs and late tokens of a GPU.
 
     The arithmetic is float32 unless a `dtype` is named, since only that is within TOLERANCE.
+    `kept` has what each rank takes over from an earlier one.
     """
     flags = {"dtype": "float32"} | flags
     with contextlib.ExitStack() as exits:
@@ -214,7 +221,7 @@ def engine(folder, tp=1, pp=1, *, device="cpu", like_a_gpu=False, **flags):
         settings.check()
         exits.callback(torch.set_num_threads, torch.get_num_threads())
         running, pool = (
-            Engine(folder, settings, device),
+            Engine(folder, settings, device, kept),
             exits.enter_context(ThreadPoolExecutor(tp * pp)),
         )
         exits.callback(running.stop)

@@ -57,14 +57,14 @@ def eventually(condition, what, seconds=PATIENCE):
     return result
 
 
-def run(*arguments, env=None, input="", command=(SHARDMESH,)):
+def run(*arguments, env=None, input="", command=(SHARDMESH,), timeout=PATIENCE):
     return subprocess.run(
         [*command, *map(str, arguments)],
         env=environment(env),
         input=input,
         capture_output=True,
         text=True,
-        timeout=PATIENCE,
+        timeout=timeout,
     )
 
 

@@ -24,9 +24,10 @@ class Site:
     b: Host
     hop: Host
 
-    def cluster(self, model, env=None):
+    def cluster(self, model, *flags, env=None):
         """All but the worker of node-b."""
-        cluster = Cluster(self.a, model, "-tp", 2, listen=SCHEDULER, env=PROXIES | (env or {}))
+        flags = flags or ("-tp", 2)
+        cluster = Cluster(self.a, model, *flags, listen=SCHEDULER, env=PROXIES | (env or {}))
         cluster.worker_a = cluster.on(self.a, "worker", "--scheduler", SCHEDULER, env=PROXIES)
         return cluster
 
@@ -53,6 +54,13 @@ class Site:
         return host.rules(
             "input", *(f"{rule} accept" for rule in admitted), f"meta l4proto tcp {verdict}"
         )
+
+    def cut(self, what="host"):
+        """The "host" node-b, the "link" between ranks, or only their open "connections"."""
+        spared = [] if what == "host" else ["tcp dport 50052", "tcp sport 50052"]
+        if what == "connections":
+            spared += ["tcp flags & (syn | ack) == syn ct mark set 1", "ct mark 1"]
+        return self.hop.rules("forward", *(f"{rule} accept" for rule in spared), "drop")
 
     @contextlib.contextmanager
     def narrow_hop(self, mtu):

@@ -26,7 +26,7 @@ def test_shards_hold_everything_once_and_the_kv_heads_that_they_read(tied_model,
     shards = [Shard(model, rank, size) for rank in range(size)]
     assert [head for shard in shards for head in shard.heads.queries] == list(range(9))
     assert [column for shard in shards for column in shard.mlp(101)] == list(range(101))
-    assert [token for shard in shards for token in shard.rows(331)] == list(range(331))
+    assert [token for shard in shards for token in shard.part(331)] == list(range(331))
     for shard in shards:
         assert set(shard.heads.kvs) == {head // 3 for head in shard.heads.queries}
         assert len(shard.mlp(101)) <= 101 // size + 1

@@ -16,9 +16,12 @@ from shardmesh_common import lifeline
 from shardmesh_common.network.credentials import TOKEN_VARIABLE
 from shardmesh_worker.agent.device_slot import DeviceSlot
 from shardmesh_worker.agent.rank_process import RankProcess, RankSpec
+from shardmesh_worker.agent.standby import Standby
+from shardmesh_worker.kept_weights import KeptWeights
 from shardmesh_worker.progress import STALL_SECONDS, Activity, Progress
 from tests.support.processes import PATIENCE
 
+SPEC = RankSpec("", "", 0, 0, "cpu", None)
 ONE_SLOW_TENSOR_THEN_STUCK = """
 import os, signal, sys, time
 from shardmesh_worker.progress import Activity, Progress
@@ -42,8 +45,10 @@ def test_slow_progress_is_waited_for_and_spinning_is_not(monkeypatch):
     monkeypatch.setattr(lifeline, "child_command", lambda _, *arguments: [*program, *arguments])
 
     async def supervise():
-        rank = await RankProcess(RankSpec("", "", 0, 0, "cpu", None)).start("")
-        stalled = await rank.trouble()
+        rank = await RankProcess(SPEC, KeptWeights.create()).start("", Standby({}))
+        async with asyncio.timeout(PATIENCE):
+            while (stalled := await rank.look()).quiet_seconds <= stalled.limit_seconds:
+                assert not stalled.ending
         await rank.stop(gently=True)
         return stalled, rank.state()
 
@@ -63,10 +68,10 @@ def test_a_slot_ends_when_it_is_cancelled_just_as_its_rank_does(monkeypatch, tur
     monkeypatch.setattr(lifeline, "child_command", lambda *_: ["sleep", "60"])
 
     async def replace_and_cancel():
-        slot = DeviceSlot(RankSpec("", "", 0, 0, "cpu", None), "", lambda _: None)
-        running = asyncio.create_task(slot.run())
+        slot = DeviceSlot("", Standby({}))
+        running = asyncio.create_task(slot.run(SPEC, lambda _: None))
         rank = await slot.settled()
-        slot.restart(1)
+        slot.restart(1, may_reuse=False)
         async with asyncio.timeout(PATIENCE):
             while not rank.state().ending:  # noqa: ASYNC110 (it counts the loop's turns)
                 await asyncio.sleep(0)
@@ -74,6 +79,7 @@ def test_a_slot_ends_when_it_is_cancelled_just_as_its_rank_does(monkeypatch, tur
             await asyncio.sleep(0)
         running.cancel()
         await asyncio.wait([running], timeout=PATIENCE)
+        await slot.close()
         return running.cancelled()
 
     assert asyncio.run(replace_and_cancel())
@@ -84,7 +90,7 @@ def test_a_rank_ends_quietly_however_often_it_is_told_to():
     progress, stacks = Progress.create(), os.memfd_create("stacks")
     with socket.create_server(("127.0.0.1", 0)) as scheduler:
         spec = RankSpec(f"127.0.0.1:{scheduler.getsockname()[1]}", "", 0, 0, "cpu", 1)
-        arguments = json.dumps(asdict(spec)), str(progress.descriptor), str(stacks)
+        arguments = json.dumps(asdict(spec)), str(progress.descriptor), *[str(stacks)] * 3
         with subprocess.Popen(
             lifeline.child_command("shardmesh_worker.rank", *arguments),
             env=os.environ | {TOKEN_VARIABLE: "a-token-for-this-test"},

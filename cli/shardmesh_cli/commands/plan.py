@@ -2,17 +2,20 @@
 
 import json
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
 
 from shardmesh_cli import flags, output
+from shardmesh_cli.commands.plan_devices import hardware_to_plan, planned
 from shardmesh_cli.extras import require_extra
 from shardmesh_common.errors import OperatorError
 from shardmesh_common.wording import size
 from shardmesh_models.families.config import named_dtype
 from shardmesh_models.specs.fallback import Fallback
 from shardmesh_models.specs.vision import PROCESSOR_KEY
-from shardmesh_scheduler.memory_plan import Device, MemoryPlan, RankPlan, draft_of, span
-from shardmesh_scheduler.settings import EngineSettings, parse_size
+from shardmesh_scheduler.layout.estimates import Problem
+from shardmesh_scheduler.layout.shares import shortfall
+from shardmesh_scheduler.memory_plan import MemoryPlan, RankPlan, draft_of, span
+from shardmesh_scheduler.settings import EngineSettings
 
 
 def plan(
@@ -21,6 +24,8 @@ def plan(
     engine: flags.Engine = EngineSettings(),
     device: Literal["auto", "cpu", "cuda"] = "auto",
     device_memory: str | None = None,
+    host_devices: str | None = None,
+    network: str = "10Gbit",
     as_json: flags.Json = False,
     config: flags.Config = None,
 ) -> None:
@@ -29,17 +34,27 @@ def plan(
     Parameters
     ----------
     device
-        What ranks run on. auto takes this host's GPUs, or cuda if --device-memory is given.
+        What ranks run on. auto takes this host's GPUs, or cuda for devices that are described.
     device_memory
         The memory of each rank's device, such as 80GiB. Default: read from this host.
+    host_devices
+        Each host's devices, such as 4x24GB,4x24GB or 80GB+2x24GB or 8x80GB+nvlink. A device that
+        is twice as fast as the others is written 80GB@2.
+    network
+        The link between those hosts, such as 25Gbit, or 1Gbit,5ms with its round trip, or rdma.
     """
     require_extra("scheduler")
     from shardmesh_models.checkpoints.sources import stored_dtype
     from shardmesh_scheduler.served_model import checked_model, draft_source, find_model
 
     engine.check()
-    count, each = engine.data_parallel_size * engine.group_size, engine.group_size
-    devices = _devices(device, device_memory, count)
+    hosts = host_devices
+    count, is_auto = engine.data_parallel_size * engine.group_size, bool(engine.layout)
+    hardware = hardware_to_plan(device, device_memory, hosts, network, count, is_auto=is_auto)
+    if hosts and not is_auto and (described := len(hardware.devices)) < count:
+        raise OperatorError(
+            f"--host-devices describes {described} device(s), and this layout needs {count}."
+        )
     source, model_config = find_model(model, engine)
     if source.file_names and all(name.endswith("config.json") for name in source.file_names):
         model_config.setdefault(PROCESSOR_KEY, {})  # the whole model will take images
@@ -53,42 +68,38 @@ def plan(
     if (speculation := engine.speculation()) and speculation.model:
         draft_config = draft_source(speculation.model, architecture, engine).config_json
         draft = draft_of(json.loads(draft_config), engine)
-    placed = [devices[i % len(devices)] for i in range(count)]
-    groups = dict.fromkeys(tuple(placed[first : first + each]) for first in range(0, count, each))
-    plans = [MemoryPlan(architecture, engine, group, dtype, draft) for group in groups]
-    # Replicas differ only in what is free on their GPUs. The one with the least room is shown.
-    found = min(plans, key=lambda one: (all(rank.fits for rank in one.ranks), one.tokens))
+    problem = Problem(architecture, engine, dtype, draft)
+    if not (found := planned(problem, hardware)):
+        _show_no_fit(model, shortfall(problem, [one.memory for one in hardware.devices]), as_json)
 
-    report = _report(model, found)
+    report = _report(model, found.plan)
+    report.update(layout=found.flags, reason=found.reason)
+    for rank, one in zip(report["ranks"], found.devices, strict=True):
+        rank["host"] = one.host
     if as_json:
         print(json.dumps(report))
     else:
-        is_this_host = device_memory is None and devices[0].kind == "cpu"
-        advice = _numa_advice(count) if is_this_host else []
-        output.show(_render(model, found) + advice, output.diagnoses(report["diagnoses"]))
+        parts = _render(model, found.plan, [one.host for one in found.devices if hosts])
+        if found.reason:
+            parts.insert(0, output.line(f"The layout is {found.flags}. {found.reason}"))
+        if not (device_memory or hosts) and found.devices[0].kind == "cpu":
+            parts += _numa_advice(count)
+        output.show(parts, output.diagnoses(report["diagnoses"]))
     if not report["fits"]:
         raise SystemExit(1)
 
 
-def _devices(kind: str, memory: str | None, ranks: int) -> list[Device]:
-    """Ranks beyond this host's GPUs are taken to be on hosts like it."""
-    if memory is not None:
-        given = parse_size(memory, "--device-memory")
-        return [Device("cpu" if kind == "cpu" else "cuda", given, given)]
-    require_extra("worker")
-    from shardmesh_worker.agent.devices import choose_devices
-    from shardmesh_worker.agent.facts import host_facts
-
-    is_cpu = kind == "cpu" or choose_devices("auto", None) == ["cpu"]
-    if is_cpu and kind == "cuda":
-        raise OperatorError("torch can use no GPU here. To plan for one, pass --device-memory.")
-    facts = host_facts(None, with_gpus=not is_cpu)
-    if is_cpu:
-        free = facts.memory_available
-        return [Device("cpu", free, free, ranks, ranks, facts.has_cpu_kernels)]
-    if not all(gpu.memory for gpu in facts.gpus):
-        raise OperatorError("The driver does not report the GPUs' memory. Pass --device-memory.")
-    return [Device("cuda", gpu.memory, gpu.memory_free) for gpu in facts.gpus]
+def _show_no_fit(model: str, why: str, as_json: bool) -> NoReturn:
+    fix = "Add devices, or use a quantized checkpoint or a smaller model."
+    message = f"No layout fits these devices. {why}"
+    diagnoses = [{"code": "out-of-memory", "hosts": [], "message": message, "fix": fix}]
+    if as_json:
+        empty = {"replicas": 0, "ranks": [], "kv_cache_tokens": 0, "requests": []}
+        unchosen = {"layout": "", "reason": "", "diagnoses": diagnoses}
+        print(json.dumps({"model": model, "fits": False, **empty, **unchosen}))
+    else:
+        output.show(output.diagnoses(diagnoses))
+    raise SystemExit(1)
 
 
 def _numa_advice(ranks: int) -> list[output.Part]:
@@ -133,11 +144,12 @@ def _report(model: str, plan: MemoryPlan) -> dict[str, Any]:
     }
 
 
-def _render(model: str, plan: MemoryPlan) -> list[output.Part]:
+def _render(model: str, plan: MemoryPlan, hosts: list[str]) -> list[output.Part]:
     ranks, is_gpu = plan.ranks, plan.devices[0].kind == "cuda"
     first, replicas = ranks[0], plan.settings.data_parallel_size
     cache = "latent cache" if first.has_latents else "KV cache"
     columns: list[tuple[str, object, Callable[[RankPlan], str]]] = [
+        ("Host", hosts, lambda rank: hosts[ranks.index(rank)]),
         ("Layers", not first.shard.is_last, lambda rank: span(rank.shard.layers)),
         ("Query heads", True, lambda rank: span(rank.shard.heads.queries)),
         ("KV heads", not first.has_latents, lambda rank: span(rank.shard.heads.kvs)),
@@ -163,7 +175,7 @@ def _render(model: str, plan: MemoryPlan) -> list[output.Part]:
     if plan.draft or plan.model.mtp:
         drafter = "draft model" if plan.draft else "multi-token prediction head"
         parts.append(output.line(f"The weights and the cache include the {drafter}."))
-    if all(rank.fits for rank in ranks):
+    if plan.fits:
         holds = f"{'Each replica' if replicas > 1 else 'It'} holds {plan.tokens} tokens"
         if slots := plan.state_slots:
             holds += f", and {slots} recurrent states for running requests and cached prefixes"

@@ -67,6 +67,11 @@ def ray(
     require_range("--placement-timeout", placement_timeout, 0, 86_400)
     require_range("--fault-timeout", fault_timeout, 1, 86_400)
     use_mesh_tls(mesh_tls)
+    if engine.layout:
+        raise OperatorError(
+            "Ray must be asked for a number of devices, so set -tp, -pp and -dp in place of "
+            "--layout auto. `shardmesh plan --layout auto` suggests them."
+        )
     token = read_token(mesh_token_file) or secrets.token_urlsafe(32)
     from shardmesh import _ray_cluster as cluster
     from shardmesh._ray_workers import RayWorkers

@@ -37,10 +37,11 @@ def serve(
     require_extra("server")
     flags.check_all(engine, devices, ports)
     scheduler = Address.parse(f"{LOOPBACK}:{scheduler_port}", "--scheduler-port")
-    ranks = f"--ranks={engine.group_size * engine.data_parallel_size}"
+    # With --layout auto, the worker offers every GPU.
+    ranks = [] if engine.layout else [f"--ranks={engine.group_size * engine.data_parallel_size}"]
     services = {
         "scheduler": [f"--model={model}", f"--listen={scheduler}", *flags.as_arguments(engine)],
-        "worker": [f"--scheduler={scheduler}", ranks, *flags.as_arguments(devices)],
+        "worker": [f"--scheduler={scheduler}", *ranks, *flags.as_arguments(devices)],
         "router": router_arguments(ports, scheduler),
     }
     variables = {

@@ -113,7 +113,7 @@ def _render(report: dict[str, Any]) -> list[output.Part]:
         spare = f", {worker['spare_ranks']} spare" if worker["spare_ranks"] else ""
         parts.append(output.line(f"{summary}{spare}, pid {worker['pid']}"))
     for group in report["groups"]:
-        summary = "Group {id}, epoch {epoch}: {state}, " + (
+        summary = "Group {id} ({layout}), epoch {epoch}: {state}, " + (
             "{running} running, {waiting} waiting, {kv_blocks_used} of {kv_blocks} KV blocks used"
             if group["state"] == "serving"
             else "in the phase {phase}"

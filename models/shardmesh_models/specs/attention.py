@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from shardmesh_models.pieces import Piece, column_parallel, last_linear, of_heads, values
-from shardmesh_models.sharding import Heads, LatentHeads, Shard, split
+from shardmesh_models.sharding import Heads, LatentHeads, Shard
 from shardmesh_models.specs.cache import CacheSpec, cache_spec
 from shardmesh_models.specs.rope import Rope
 
@@ -54,7 +54,7 @@ class AttentionSpec:
 
     def heads(self, shard: Shard) -> Heads:
         unit = math.lcm(shard.model.weight_format.input_unit, self.head_size) // self.head_size
-        queries = split(self.query_heads, shard.size, shard.rank, unit)
+        queries = shard.part(self.query_heads, unit)
         group_size = self.query_heads // self.kv_heads
         return Heads(queries, group_size, self.head_size, shard.model.kv_value_bytes)
 

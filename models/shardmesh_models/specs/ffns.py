@@ -12,7 +12,7 @@ from shardmesh_models.pieces import (
     split_last,
     values,
 )
-from shardmesh_models.sharding import Shard, split
+from shardmesh_models.sharding import Shard
 
 # "clamped_swiglu" is gpt-oss's: g * sigmoid(1.702 g) * (u + 1), with g at most 7 and u within ±7.
 Activation = Literal["silu", "gelu_tanh", "relu", "relu2", "sigmoid", "clamped_swiglu"]
@@ -69,7 +69,7 @@ class MoeSpec:
 
     def experts(self, shard: Shard) -> range:
         if self.has_whole_experts(shard):
-            return split(self.number, shard.size, shard.rank)
+            return shard.part(self.number)
         return range(self.number)
 
     def pieces(self, shard: Shard) -> dict[str, Piece]:
@@ -102,7 +102,7 @@ class MoeSpec:
 
     def _sharing(self, shard: Shard) -> Shard:
         """This rank, among those that share one expert."""
-        return replace(shard, rank=0, size=1) if self.has_whole_experts(shard) else shard
+        return replace(shard, rank=0, size=1, shares=()) if self.has_whole_experts(shard) else shard
 
 
 @dataclass(frozen=True)

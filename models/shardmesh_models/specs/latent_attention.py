@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 
 from shardmesh_models.pieces import Piece, in_halves, last_linear, norm, of_heads, replicated
-from shardmesh_models.sharding import Indexer, LatentHeads, Shard, split
+from shardmesh_models.sharding import Indexer, LatentHeads, Shard
 from shardmesh_models.specs.attention import Attention, CachedLayer
 
 
@@ -31,7 +31,7 @@ class LatentAttentionSpec:
 
     def heads(self, shard: Shard) -> LatentHeads:
         unit = math.lcm(shard.model.weight_format.input_unit, self.value_size) // self.value_size
-        queries = split(self.query_heads, shard.size, shard.rank, unit)
+        queries = shard.part(self.query_heads, unit)
         value_bytes = shard.model.kv_value_bytes
         return LatentHeads(queries, self.latent_size, self.rope_size, self.indexer, value_bytes)
 

@@ -15,7 +15,7 @@ class LayerEmbeddingsSpec:
 
     def outer_pieces(self, shard: Shard) -> dict[str, Piece]:
         hidden, width = shard.model.hidden_size, len(shard.model.layers) * self.size
-        shape, rows = (self.vocab_size, width), shard.rows(self.vocab_size)
+        shape, rows = (self.vocab_size, width), shard.part(self.vocab_size)
         return {
             "layer_embedding": Piece("embed_tokens_per_layer", "table", shape, rows),
             "layer_projection": replicated("per_layer_model_projection", width, hidden),

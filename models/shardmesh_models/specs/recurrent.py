@@ -5,7 +5,7 @@ import math
 from dataclasses import dataclass, replace
 
 from shardmesh_models.pieces import Piece, last_linear, norm, of_heads, replicated, values
-from shardmesh_models.sharding import Shard, StateHeads, split
+from shardmesh_models.sharding import Shard, StateHeads
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class RecurrentSpec:
     def groups(self, shard: Shard) -> range:
         width = self.whole.group_width
         unit = math.lcm(shard.model.weight_format.input_unit, width) // width
-        return split(self.whole.groups, shard.size, shard.rank, unit)
+        return shard.part(self.whole.groups, unit)
 
     def state(self, shard: Shard) -> StateHeads:
         return replace(self.whole, groups=len(self.groups(shard)))

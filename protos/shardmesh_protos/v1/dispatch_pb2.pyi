@@ -463,6 +463,7 @@ class Readiness(_message.Message):
     FINGERPRINT_FIELD_NUMBER: _builtins.int
     IS_DRAINING_FIELD_NUMBER: _builtins.int
     DRAIN_SECONDS_FIELD_NUMBER: _builtins.int
+    PROGRESS_FIELD_NUMBER: _builtins.int
     ready: _builtins.bool
     """At least one group is serving."""
     reason: _builtins.str
@@ -477,6 +478,8 @@ class Readiness(_message.Message):
     """The scheduler is about to stop, and is only for answers that cannot go on elsewhere."""
     drain_seconds: _builtins.float
     """If so, the longest that it waits for them."""
+    progress: _builtins.int
+    """Grows, at most twice a second, while a group that is forming makes progress."""
     @_builtins.property
     def diagnosis(self) -> _inference_pb2.Diagnosis:
         """The first fault that `reason` tells of, if any."""
@@ -492,10 +495,11 @@ class Readiness(_message.Message):
         fingerprint: _builtins.str = ...,
         is_draining: _builtins.bool = ...,
         drain_seconds: _builtins.float = ...,
+        progress: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["diagnosis", b"diagnosis"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["diagnosis", b"diagnosis", "drain_seconds", b"drain_seconds", "fingerprint", b"fingerprint", "groups", b"groups", "is_draining", b"is_draining", "max_model_len", b"max_model_len", "ready", b"ready", "reason", b"reason"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["diagnosis", b"diagnosis", "drain_seconds", b"drain_seconds", "fingerprint", b"fingerprint", "groups", b"groups", "is_draining", b"is_draining", "max_model_len", b"max_model_len", "progress", b"progress", "ready", b"ready", "reason", b"reason"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

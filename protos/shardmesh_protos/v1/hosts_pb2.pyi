@@ -408,6 +408,7 @@ class ProbeResult(_message.Message):
     ROUND_TRIP_SECONDS_FIELD_NUMBER: _builtins.int
     BYTES_PER_SECOND_FIELD_NUMBER: _builtins.int
     LARGEST_PACKET_FIELD_NUMBER: _builtins.int
+    WIRE_SECONDS_FIELD_NUMBER: _builtins.int
     outcome: Global___ProbeOutcome.ValueType
     """How it ended."""
     source_ip: _builtins.str
@@ -418,6 +419,8 @@ class ProbeResult(_message.Message):
     """The best rate of a large payload."""
     largest_packet: _builtins.int
     """With LARGE_LOST, the largest IP packet that arrived."""
+    wire_seconds: _builtins.float
+    """The shortest round trip as the kernel has timed it, without Python's part. 0 if it has not."""
     def __init__(
         self,
         *,
@@ -426,10 +429,11 @@ class ProbeResult(_message.Message):
         round_trip_seconds: _builtins.float = ...,
         bytes_per_second: _builtins.float = ...,
         largest_packet: _builtins.int = ...,
+        wire_seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bytes_per_second", b"bytes_per_second", "largest_packet", b"largest_packet", "outcome", b"outcome", "round_trip_seconds", b"round_trip_seconds", "source_ip", b"source_ip"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bytes_per_second", b"bytes_per_second", "largest_packet", b"largest_packet", "outcome", b"outcome", "round_trip_seconds", b"round_trip_seconds", "source_ip", b"source_ip", "wire_seconds", b"wire_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -44,7 +44,7 @@ class JoinAgentRequest(_message.Message):
 
     @_builtins.property
     def rank(self) -> _questions_pb2.RankState:
-        """A rank has started, has ended unasked, or is past its deadline."""
+        """A rank has started, has advanced in bring-up, has ended unasked, or is past its deadline."""
 
     @_builtins.property
     def answer(self) -> _questions_pb2.Answer:
@@ -136,6 +136,7 @@ class AgentHello(_message.Message):
     DIALLED_FIELD_NUMBER: _builtins.int
     IS_DOCTOR_FIELD_NUMBER: _builtins.int
     RESOURCE_FIELD_NUMBER: _builtins.int
+    SERVED_KEY_FIELD_NUMBER: _builtins.int
     agent_id: _builtins.str
     """Random, and repeated by the agent's ranks."""
     host: _builtins.str
@@ -150,6 +151,8 @@ class AgentHello(_message.Message):
     """The scheduler's address, as the agent was given it."""
     is_doctor: _builtins.bool
     """It belongs to `shardmesh doctor`."""
+    served_key: _builtins.str
+    """The `cell_key` of the last scheduler for which one of its ranks has served."""
     @_builtins.property
     def cpus(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The processors that its ranks may run on."""
@@ -185,10 +188,11 @@ class AgentHello(_message.Message):
         dialled: _builtins.str = ...,
         is_doctor: _builtins.bool = ...,
         resource: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        served_key: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["facts", b"facts"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent_id", b"agent_id", "cpu_domain", b"cpu_domain", "cpus", b"cpus", "devices", b"devices", "dialled", b"dialled", "facts", b"facts", "host", b"host", "is_doctor", b"is_doctor", "pid", b"pid", "ranks", b"ranks", "resource", b"resource", "source", b"source"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent_id", b"agent_id", "cpu_domain", b"cpu_domain", "cpus", b"cpus", "devices", b"devices", "dialled", b"dialled", "facts", b"facts", "host", b"host", "is_doctor", b"is_doctor", "pid", b"pid", "ranks", b"ranks", "resource", b"resource", "served_key", b"served_key", "source", b"source"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -237,6 +241,9 @@ class JoinAgentResponse(_message.Message):
     RESTART_FIELD_NUMBER: _builtins.int
     DIAGNOSIS_FIELD_NUMBER: _builtins.int
     CHECKUP_FIELD_NUMBER: _builtins.int
+    DROP_WEIGHTS_FIELD_NUMBER: _builtins.int
+    drop_weights: _builtins.int
+    """The index of a slot that is in no group, and need not keep its weights."""
     @_builtins.property
     def welcome(self) -> Global___Welcome:
         """The first message."""
@@ -265,12 +272,13 @@ class JoinAgentResponse(_message.Message):
         restart: Global___Restart | None = ...,
         diagnosis: _inference_pb2.Diagnosis | None = ...,
         checkup: Global___Checkup | None = ...,
+        drop_weights: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["checkup", b"checkup", "diagnosis", b"diagnosis", "message", b"message", "question", b"question", "restart", b"restart", "welcome", b"welcome"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["checkup", b"checkup", "diagnosis", b"diagnosis", "drop_weights", b"drop_weights", "message", b"message", "question", b"question", "restart", b"restart", "welcome", b"welcome"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkup", b"checkup", "diagnosis", b"diagnosis", "message", b"message", "question", b"question", "restart", b"restart", "welcome", b"welcome"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkup", b"checkup", "diagnosis", b"diagnosis", "drop_weights", b"drop_weights", "message", b"message", "question", b"question", "restart", b"restart", "welcome", b"welcome"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_message: _TypeAlias = _typing.Literal["welcome", "question", "restart", "diagnosis", "checkup"]  # noqa: Y015
+    _WhichOneofReturnType_message: _TypeAlias = _typing.Literal["welcome", "question", "restart", "diagnosis", "checkup", "drop_weights"]  # noqa: Y015
     _WhichOneofArgType_message: _TypeAlias = _typing.Literal["message", b"message"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_message) -> _WhichOneofReturnType_message | None: ...
 
@@ -304,6 +312,9 @@ class Welcome(_message.Message):
 
     MODEL_FIELD_NUMBER: _builtins.int
     SOURCE_FIELD_NUMBER: _builtins.int
+    CELL_KEY_FIELD_NUMBER: _builtins.int
+    cell_key: _builtins.str
+    """Equal for schedulers with the same model and layout, of which one carries on for another."""
     @_builtins.property
     def model(self) -> Global___ModelSource:
         """Not set by `shardmesh doctor`."""
@@ -317,10 +328,11 @@ class Welcome(_message.Message):
         *,
         model: Global___ModelSource | None = ...,
         source: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        cell_key: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["model", b"model"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "source", b"source"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cell_key", b"cell_key", "model", b"model", "source", b"source"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -334,19 +346,23 @@ class Restart(_message.Message):
 
     SLOT_FIELD_NUMBER: _builtins.int
     GENERATION_FIELD_NUMBER: _builtins.int
+    MAY_REUSE_FIELD_NUMBER: _builtins.int
     slot: _builtins.int
     """The index of the slot."""
     generation: _builtins.int
-    """The new process's number."""
+    """The new rank's number."""
+    may_reuse: _builtins.bool
+    """The present rank is not at fault, so on a GPU its process may stay."""
     def __init__(
         self,
         *,
         slot: _builtins.int = ...,
         generation: _builtins.int = ...,
+        may_reuse: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["generation", b"generation", "slot", b"slot"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["generation", b"generation", "may_reuse", b"may_reuse", "slot", b"slot"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -449,7 +465,7 @@ class ModelSource(_message.Message):
     DUMMY_WEIGHTS_FIELD_NUMBER: _builtins.int
     SHARDS_FIELD_NUMBER: _builtins.int
     DRAFT_FIELD_NUMBER: _builtins.int
-    STAGE_LAYERS_FIELD_NUMBER: _builtins.int
+    PREFETCHES_FIELD_NUMBER: _builtins.int
     DOWNLOAD_FOLDER_FIELD_NUMBER: _builtins.int
     location: _builtins.str
     """A hub name, or the absolute path of a folder."""
@@ -461,6 +477,8 @@ class ModelSource(_message.Message):
     """Ranks make up random weights, so there are no files to find."""
     shards: _builtins.int
     """The --tensor-parallel-size."""
+    prefetches: _builtins.bool
+    """Every host will read every layer, so it need not wait to be asked for the weights."""
     download_folder: _builtins.str
     """The --download-dir, if there is one."""
     @_builtins.property
@@ -470,10 +488,6 @@ class ModelSource(_message.Message):
     @_builtins.property
     def draft(self) -> Global___ModelSource:
         """The draft model, if there is one."""
-
-    @_builtins.property
-    def stage_layers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """As in RankSettings."""
 
     def __init__(
         self,
@@ -485,12 +499,12 @@ class ModelSource(_message.Message):
         dummy_weights: _builtins.bool = ...,
         shards: _builtins.int = ...,
         draft: Global___ModelSource | None = ...,
-        stage_layers: _abc.Iterable[_builtins.int] | None = ...,
+        prefetches: _builtins.bool = ...,
         download_folder: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["draft", b"draft"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoint_files", b"checkpoint_files", "commit", b"commit", "config_json", b"config_json", "download_folder", b"download_folder", "draft", b"draft", "dummy_weights", b"dummy_weights", "location", b"location", "shards", b"shards", "stage_layers", b"stage_layers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoint_files", b"checkpoint_files", "commit", b"commit", "config_json", b"config_json", "download_folder", b"download_folder", "draft", b"draft", "dummy_weights", b"dummy_weights", "location", b"location", "prefetches", b"prefetches", "shards", b"shards"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -510,6 +524,7 @@ class JoinRankRequest(_message.Message):
     COMPILED_GRAMMAR_ID_FIELD_NUMBER: _builtins.int
     RENDEZVOUS_FIELD_NUMBER: _builtins.int
     TRIAL_FIELD_NUMBER: _builtins.int
+    SPEED_FIELD_NUMBER: _builtins.int
     compiled_grammar_id: _builtins.int
     """Sequences may now use the grammar with this id."""
     rendezvous: _builtins.str
@@ -538,6 +553,10 @@ class JoinRankRequest(_message.Message):
     def trial(self) -> Global___TrialPassed:
         """Its group's collectives work, and it waits for `load`."""
 
+    @_builtins.property
+    def speed(self) -> Global___DeviceSpeed:
+        """Answers `measure_speed`."""
+
     def __init__(
         self,
         *,
@@ -549,16 +568,69 @@ class JoinRankRequest(_message.Message):
         compiled_grammar_id: _builtins.int = ...,
         rendezvous: _builtins.str = ...,
         trial: Global___TrialPassed | None = ...,
+        speed: Global___DeviceSpeed | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["compiled_grammar_id", b"compiled_grammar_id", "hello", b"hello", "loaded", b"loaded", "message", b"message", "phase", b"phase", "ready", b"ready", "rendezvous", b"rendezvous", "result", b"result", "trial", b"trial"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["compiled_grammar_id", b"compiled_grammar_id", "hello", b"hello", "loaded", b"loaded", "message", b"message", "phase", b"phase", "ready", b"ready", "rendezvous", b"rendezvous", "result", b"result", "speed", b"speed", "trial", b"trial"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["compiled_grammar_id", b"compiled_grammar_id", "hello", b"hello", "loaded", b"loaded", "message", b"message", "phase", b"phase", "ready", b"ready", "rendezvous", b"rendezvous", "result", b"result", "trial", b"trial"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["compiled_grammar_id", b"compiled_grammar_id", "hello", b"hello", "loaded", b"loaded", "message", b"message", "phase", b"phase", "ready", b"ready", "rendezvous", b"rendezvous", "result", b"result", "speed", b"speed", "trial", b"trial"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_message: _TypeAlias = _typing.Literal["hello", "phase", "ready", "result", "loaded", "compiled_grammar_id", "rendezvous", "trial"]  # noqa: Y015
+    _WhichOneofReturnType_message: _TypeAlias = _typing.Literal["hello", "phase", "ready", "result", "loaded", "compiled_grammar_id", "rendezvous", "trial", "speed"]  # noqa: Y015
     _WhichOneofArgType_message: _TypeAlias = _typing.Literal["message", b"message"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_message) -> _WhichOneofReturnType_message | None: ...
 
 Global___JoinRankRequest: _TypeAlias = JoinRankRequest  # noqa: Y015
+
+@_typing.final
+class DeviceSpeed(_message.Message):
+    """How fast a rank multiplies by a large matrix of 16-bit weights."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    BYTES_PER_SECOND_FIELD_NUMBER: _builtins.int
+    FLOPS_FIELD_NUMBER: _builtins.int
+    bytes_per_second: _builtins.float
+    """With one row, which waits for memory."""
+    flops: _builtins.float
+    """With many."""
+    def __init__(
+        self,
+        *,
+        bytes_per_second: _builtins.float = ...,
+        flops: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bytes_per_second", b"bytes_per_second", "flops", b"flops"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DeviceSpeed: _TypeAlias = DeviceSpeed  # noqa: Y015
+
+@_typing.final
+class MeasureSpeed(_message.Message):
+    """Asks a rank that has no assignment yet for its DeviceSpeed."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CPU_SHARERS_FIELD_NUMBER: _builtins.int
+    BACKEND_FIELD_NUMBER: _builtins.int
+    cpu_sharers: _builtins.int
+    """As in Assignment."""
+    backend: _builtins.str
+    """As in RankSettings."""
+    def __init__(
+        self,
+        *,
+        cpu_sharers: _builtins.int = ...,
+        backend: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "cpu_sharers", b"cpu_sharers"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___MeasureSpeed: _TypeAlias = MeasureSpeed  # noqa: Y015
 
 @_typing.final
 class TrialPassed(_message.Message):
@@ -617,10 +689,31 @@ class RankHello(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class FixedEnvironmentEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     AGENT_ID_FIELD_NUMBER: _builtins.int
     SLOT_FIELD_NUMBER: _builtins.int
     GENERATION_FIELD_NUMBER: _builtins.int
     NCCL_FIELD_NUMBER: _builtins.int
+    FIXED_ENVIRONMENT_FIELD_NUMBER: _builtins.int
     agent_id: _builtins.str
     """The agent that started it."""
     slot: _builtins.int
@@ -629,6 +722,10 @@ class RankHello(_message.Message):
     """As in RankState."""
     nccl: _builtins.str
     """The version of the NCCL that it has loaded, if it is to run on a GPU."""
+    @_builtins.property
+    def fixed_environment(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """The `environment` of an earlier assignment, which NCCL in this process has read for good."""
+
     def __init__(
         self,
         *,
@@ -636,10 +733,11 @@ class RankHello(_message.Message):
         slot: _builtins.int = ...,
         generation: _builtins.int = ...,
         nccl: _builtins.str = ...,
+        fixed_environment: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent_id", b"agent_id", "generation", b"generation", "nccl", b"nccl", "slot", b"slot"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent_id", b"agent_id", "fixed_environment", b"fixed_environment", "generation", b"generation", "nccl", b"nccl", "slot", b"slot"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -659,6 +757,7 @@ class RankReady(_message.Message):
     DIAGNOSES_FIELD_NUMBER: _builtins.int
     IS_SYNCHRONOUS_FIELD_NUMBER: _builtins.int
     STATE_SLOTS_FIELD_NUMBER: _builtins.int
+    WEIGHT_BYTES_FIELD_NUMBER: _builtins.int
     kv_blocks: _builtins.int
     """The size of its KV cache. The group uses the smallest."""
     kv_block_bytes: _builtins.int
@@ -673,6 +772,8 @@ class RankReady(_message.Message):
     """Its back end has each token as it is sampled, so it can make several passes in a step."""
     state_slots: _builtins.int
     """How many recurrent states it has room for. 0 if its layers have none."""
+    weight_bytes: _builtins.int
+    """The size of the weights that it has read."""
     @_builtins.property
     def diagnoses(self) -> _containers.RepeatedCompositeFieldContainer[_inference_pb2.Diagnosis]:
         """Faults that it works around. Each message follows the rank's name and a colon."""
@@ -688,10 +789,11 @@ class RankReady(_message.Message):
         diagnoses: _abc.Iterable[_inference_pb2.Diagnosis] | None = ...,
         is_synchronous: _builtins.bool = ...,
         state_slots: _builtins.int = ...,
+        weight_bytes: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "diagnoses", b"diagnoses", "is_synchronous", b"is_synchronous", "kv_block_bytes", b"kv_block_bytes", "kv_blocks", b"kv_blocks", "state_slots", b"state_slots", "threads", b"threads", "transport", b"transport"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "diagnoses", b"diagnoses", "is_synchronous", b"is_synchronous", "kv_block_bytes", b"kv_block_bytes", "kv_blocks", b"kv_blocks", "state_slots", b"state_slots", "threads", b"threads", "transport", b"transport", "weight_bytes", b"weight_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -709,6 +811,7 @@ class JoinRankResponse(_message.Message):
     WARM_UP_FIELD_NUMBER: _builtins.int
     GRAMMAR_FIELD_NUMBER: _builtins.int
     VOCABULARY_FIELD_NUMBER: _builtins.int
+    MEASURE_SPEED_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def assignment(self) -> Global___Assignment:
         """The first message, sent once the group's hosts have passed their checks."""
@@ -733,6 +836,10 @@ class JoinRankResponse(_message.Message):
     def vocabulary(self) -> _tokens_pb2.GrammarVocabulary:
         """To the sampling rank, once, before any grammar."""
 
+    @_builtins.property
+    def measure_speed(self) -> Global___MeasureSpeed:
+        """May come before the first message."""
+
     def __init__(
         self,
         *,
@@ -742,12 +849,13 @@ class JoinRankResponse(_message.Message):
         warm_up: Global___WarmUp | None = ...,
         grammar: Global___GrammarOrder | None = ...,
         vocabulary: _tokens_pb2.GrammarVocabulary | None = ...,
+        measure_speed: Global___MeasureSpeed | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["assignment", b"assignment", "grammar", b"grammar", "load", b"load", "message", b"message", "step", b"step", "vocabulary", b"vocabulary", "warm_up", b"warm_up"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["assignment", b"assignment", "grammar", b"grammar", "load", b"load", "measure_speed", b"measure_speed", "message", b"message", "step", b"step", "vocabulary", b"vocabulary", "warm_up", b"warm_up"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["assignment", b"assignment", "grammar", b"grammar", "load", b"load", "message", b"message", "step", b"step", "vocabulary", b"vocabulary", "warm_up", b"warm_up"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["assignment", b"assignment", "grammar", b"grammar", "load", b"load", "measure_speed", b"measure_speed", "message", b"message", "step", b"step", "vocabulary", b"vocabulary", "warm_up", b"warm_up"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_message: _TypeAlias = _typing.Literal["assignment", "step", "load", "warm_up", "grammar", "vocabulary"]  # noqa: Y015
+    _WhichOneofReturnType_message: _TypeAlias = _typing.Literal["assignment", "step", "load", "warm_up", "grammar", "vocabulary", "measure_speed"]  # noqa: Y015
     _WhichOneofArgType_message: _TypeAlias = _typing.Literal["message", b"message"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_message) -> _WhichOneofReturnType_message | None: ...
 
@@ -893,6 +1001,7 @@ class RankSettings(_message.Message):
     MTP_FIELD_NUMBER: _builtins.int
     EXPERT_PARALLEL_FIELD_NUMBER: _builtins.int
     FP8_CACHE_FIELD_NUMBER: _builtins.int
+    TENSOR_SHARES_FIELD_NUMBER: _builtins.int
     dtype: _builtins.str
     """The weights' type in memory, or "auto"."""
     backend: _builtins.str
@@ -935,6 +1044,10 @@ class RankSettings(_message.Message):
     def kv_windows(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """For each block table of a sequence: its sliding window, or 0 if it keeps every token."""
 
+    @_builtins.property
+    def tensor_shares(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Each rank's share of its stage. Empty if all are equal."""
+
     def __init__(
         self,
         *,
@@ -957,10 +1070,11 @@ class RankSettings(_message.Message):
         mtp: _builtins.bool = ...,
         expert_parallel: _builtins.bool | None = ...,
         fp8_cache: _builtins.bool = ...,
+        tensor_shares: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_expert_parallel", b"_expert_parallel", "_kv_cache_bytes", b"_kv_cache_bytes", "expert_parallel", b"expert_parallel", "kv_cache_bytes", b"kv_cache_bytes"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_expert_parallel", b"_expert_parallel", "_kv_cache_bytes", b"_kv_cache_bytes", "backend", b"backend", "draft_config_json", b"draft_config_json", "draft_tokens", b"draft_tokens", "dtype", b"dtype", "dummy_weights", b"dummy_weights", "enforce_eager", b"enforce_eager", "expert_parallel", b"expert_parallel", "fp8_cache", b"fp8_cache", "gpu_memory_utilization", b"gpu_memory_utilization", "int8", b"int8", "kv_cache_bytes", b"kv_cache_bytes", "kv_windows", b"kv_windows", "max_kv_tokens", b"max_kv_tokens", "max_length", b"max_length", "min_kv_tokens", b"min_kv_tokens", "mtp", b"mtp", "sequences", b"sequences", "stage_layers", b"stage_layers", "step_tokens", b"step_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_expert_parallel", b"_expert_parallel", "_kv_cache_bytes", b"_kv_cache_bytes", "backend", b"backend", "draft_config_json", b"draft_config_json", "draft_tokens", b"draft_tokens", "dtype", b"dtype", "dummy_weights", b"dummy_weights", "enforce_eager", b"enforce_eager", "expert_parallel", b"expert_parallel", "fp8_cache", b"fp8_cache", "gpu_memory_utilization", b"gpu_memory_utilization", "int8", b"int8", "kv_cache_bytes", b"kv_cache_bytes", "kv_windows", b"kv_windows", "max_kv_tokens", b"max_kv_tokens", "max_length", b"max_length", "min_kv_tokens", b"min_kv_tokens", "mtp", b"mtp", "sequences", b"sequences", "stage_layers", b"stage_layers", "step_tokens", b"step_tokens", "tensor_shares", b"tensor_shares"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__expert_parallel: _TypeAlias = _typing.Literal["expert_parallel"]  # noqa: Y015
     _WhichOneofArgType__expert_parallel: _TypeAlias = _typing.Literal["_expert_parallel", b"_expert_parallel"]  # noqa: Y015

@@ -59,7 +59,7 @@ class MembershipServicer:
         raise NotImplementedError('Method not implemented!')
 
     def JoinRank(self, request_iterator, context):
-        """The stream of one rank. A rank process serves one epoch of one group, and exits when it ends.
+        """The stream of one rank. It serves one epoch of one group.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

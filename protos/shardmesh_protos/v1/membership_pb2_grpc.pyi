@@ -36,7 +36,7 @@ class MembershipStub:
     JoinAgent: _grpc.StreamStreamMultiCallable[_membership_pb2.JoinAgentRequest, _membership_pb2.JoinAgentResponse]
     """The stream of a worker's agent."""
     JoinRank: _grpc.StreamStreamMultiCallable[_membership_pb2.JoinRankRequest, _membership_pb2.JoinRankResponse]
-    """The stream of one rank. A rank process serves one epoch of one group, and exits when it ends."""
+    """The stream of one rank. It serves one epoch of one group."""
 
 @_typing.type_check_only
 class MembershipAsyncStub(MembershipStub):
@@ -46,7 +46,7 @@ class MembershipAsyncStub(MembershipStub):
     JoinAgent: _aio.StreamStreamMultiCallable[_membership_pb2.JoinAgentRequest, _membership_pb2.JoinAgentResponse]  # type: ignore[assignment]
     """The stream of a worker's agent."""
     JoinRank: _aio.StreamStreamMultiCallable[_membership_pb2.JoinRankRequest, _membership_pb2.JoinRankResponse]  # type: ignore[assignment]
-    """The stream of one rank. A rank process serves one epoch of one group, and exits when it ends."""
+    """The stream of one rank. It serves one epoch of one group."""
 
 class MembershipServicer(metaclass=_abc_1.ABCMeta):
     """Served by the scheduler. Workers dial it, and belong to the mesh while their stream is open."""
@@ -65,6 +65,6 @@ class MembershipServicer(metaclass=_abc_1.ABCMeta):
         request_iterator: _MaybeAsyncIterator[_membership_pb2.JoinRankRequest],
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_membership_pb2.JoinRankResponse], _abc.AsyncIterator[_membership_pb2.JoinRankResponse]]:
-        """The stream of one rank. A rank process serves one epoch of one group, and exits when it ends."""
+        """The stream of one rank. It serves one epoch of one group."""
 
 def add_MembershipServicer_to_server(servicer: MembershipServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -26,7 +26,7 @@ from shardmesh_protos.v1 import hosts_pb2 as shardmesh__protos_dot_v1_dot_hosts_
 from shardmesh_protos.v1 import inference_pb2 as shardmesh__protos_dot_v1_dot_inference__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n#shardmesh_protos/v1/questions.proto\x12\x0cshardmesh.v1\x1a\x1fshardmesh_protos/v1/hosts.proto\x1a#shardmesh_protos/v1/inference.proto\"\xab\x02\n\x08Question\x12\n\n\x02id\x18\x01 \x01(\x04\x12&\n\x05\x66\x61\x63ts\x18\x02 \x01(\x0b\x32\x15.shardmesh.v1.NothingH\x00\x12\x30\n\x07weights\x18\x03 \x01(\x0b\x32\x1d.shardmesh.v1.WeightsQuestionH\x00\x12,\n\x06listen\x18\x04 \x01(\x0b\x32\x1a.shardmesh.v1.ProbeTargetsH\x00\x12*\n\x04\x64ial\x18\x05 \x01(\x0b\x32\x1a.shardmesh.v1.DialQuestionH\x00\x12,\n\x05ranks\x18\x06 \x01(\x0b\x32\x1b.shardmesh.v1.RanksQuestionH\x00\x12(\n\x07metrics\x18\x07 \x01(\x0b\x32\x15.shardmesh.v1.NothingH\x00\x42\x07\n\x05topic\"\t\n\x07Nothing\"\'\n\x0fWeightsQuestion\x12\x0e\n\x06stages\x18\x02 \x03(\rJ\x04\x08\x01\x10\x02\":\n\x0cProbeTargets\x12*\n\x07targets\x18\x01 \x03(\x0b\x32\x19.shardmesh.v1.ProbeTarget\"l\n\x0c\x44ialQuestion\x12*\n\x07targets\x18\x01 \x03(\x0b\x32\x19.shardmesh.v1.ProbeTarget\x12\x17\n\x0f\x63onnect_seconds\x18\x02 \x01(\x02\x12\x17\n\x0fmeasure_seconds\x18\x03 \x01(\x02\"3\n\rRanksQuestion\x12\r\n\x05slots\x18\x01 \x03(\r\x12\x13\n\x0bwith_stacks\x18\x02 \x01(\x08\"\xf8\x01\n\x06\x41nswer\x12\n\n\x02id\x18\x01 \x01(\x04\x12&\n\x05\x66\x61\x63ts\x18\x02 \x01(\x0b\x32\x17.shardmesh.v1.HostFacts\x12*\n\x07weights\x18\x03 \x01(\x0b\x32\x19.shardmesh.v1.WeightsCopy\x12*\n\x07targets\x18\x04 \x03(\x0b\x32\x19.shardmesh.v1.ProbeTarget\x12)\n\x06probes\x18\x05 \x03(\x0b\x32\x19.shardmesh.v1.ProbeResult\x12&\n\x05ranks\x18\x06 \x03(\x0b\x32\x17.shardmesh.v1.RankState\x12\x0f\n\x07metrics\x18\x07 \x01(\x0c\"\x97\x02\n\tRankState\x12\x0c\n\x04slot\x18\x01 \x01(\r\x12\x12\n\ngeneration\x18\x02 \x01(\r\x12\x0b\n\x03pid\x18\x03 \x01(\r\x12\x0e\n\x06\x65nding\x18\x04 \x01(\t\x12&\n\x05\x65rror\x18\x05 \x01(\x0b\x32\x17.shardmesh.v1.Diagnosis\x12\x12\n\nis_mistake\x18\x06 \x01(\x08\x12\x10\n\x08\x61\x63tivity\x18\x07 \x01(\t\x12\x15\n\rquiet_seconds\x18\x08 \x01(\x02\x12\x15\n\rlimit_seconds\x18\t \x01(\x02\x12\x12\n\nis_stopped\x18\n \x01(\x08\x12\r\n\x05stack\x18\x0b \x01(\t\x12\x15\n\rnccl_warnings\x18\x0c \x01(\t\x12\x15\n\rwas_signalled\x18\r \x01(\x08\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n#shardmesh_protos/v1/questions.proto\x12\x0cshardmesh.v1\x1a\x1fshardmesh_protos/v1/hosts.proto\x1a#shardmesh_protos/v1/inference.proto\"\xab\x02\n\x08Question\x12\n\n\x02id\x18\x01 \x01(\x04\x12&\n\x05\x66\x61\x63ts\x18\x02 \x01(\x0b\x32\x15.shardmesh.v1.NothingH\x00\x12\x30\n\x07weights\x18\x03 \x01(\x0b\x32\x1d.shardmesh.v1.WeightsQuestionH\x00\x12,\n\x06listen\x18\x04 \x01(\x0b\x32\x1a.shardmesh.v1.ProbeTargetsH\x00\x12*\n\x04\x64ial\x18\x05 \x01(\x0b\x32\x1a.shardmesh.v1.DialQuestionH\x00\x12,\n\x05ranks\x18\x06 \x01(\x0b\x32\x1b.shardmesh.v1.RanksQuestionH\x00\x12(\n\x07metrics\x18\x07 \x01(\x0b\x32\x15.shardmesh.v1.NothingH\x00\x42\x07\n\x05topic\"\t\n\x07Nothing\"C\n\x0fWeightsQuestion\x12$\n\x06stages\x18\x03 \x03(\x0b\x32\x14.shardmesh.v1.LayersJ\x04\x08\x01\x10\x02J\x04\x08\x02\x10\x03\"%\n\x06Layers\x12\r\n\x05start\x18\x01 \x01(\r\x12\x0c\n\x04stop\x18\x02 \x01(\r\":\n\x0cProbeTargets\x12*\n\x07targets\x18\x01 \x03(\x0b\x32\x19.shardmesh.v1.ProbeTarget\"l\n\x0c\x44ialQuestion\x12*\n\x07targets\x18\x01 \x03(\x0b\x32\x19.shardmesh.v1.ProbeTarget\x12\x17\n\x0f\x63onnect_seconds\x18\x02 \x01(\x02\x12\x17\n\x0fmeasure_seconds\x18\x03 \x01(\x02\"M\n\rRanksQuestion\x12\r\n\x05slots\x18\x01 \x03(\r\x12\x13\n\x0bwith_stacks\x18\x02 \x01(\x08\x12\x18\n\x10with_connections\x18\x03 \x01(\x08\"\xf8\x01\n\x06\x41nswer\x12\n\n\x02id\x18\x01 \x01(\x04\x12&\n\x05\x66\x61\x63ts\x18\x02 \x01(\x0b\x32\x17.shardmesh.v1.HostFacts\x12*\n\x07weights\x18\x03 \x01(\x0b\x32\x19.shardmesh.v1.WeightsCopy\x12*\n\x07targets\x18\x04 \x03(\x0b\x32\x19.shardmesh.v1.ProbeTarget\x12)\n\x06probes\x18\x05 \x03(\x0b\x32\x19.shardmesh.v1.ProbeResult\x12&\n\x05ranks\x18\x06 \x03(\x0b\x32\x17.shardmesh.v1.RankState\x12\x0f\n\x07metrics\x18\x07 \x01(\x0c\"\xc3\x02\n\tRankState\x12\x0c\n\x04slot\x18\x01 \x01(\r\x12\x12\n\ngeneration\x18\x02 \x01(\r\x12\x0b\n\x03pid\x18\x03 \x01(\r\x12\x0e\n\x06\x65nding\x18\x04 \x01(\t\x12&\n\x05\x65rror\x18\x05 \x01(\x0b\x32\x17.shardmesh.v1.Diagnosis\x12\x12\n\nis_mistake\x18\x06 \x01(\x08\x12\x10\n\x08\x61\x63tivity\x18\x07 \x01(\t\x12\x15\n\rquiet_seconds\x18\x08 \x01(\x02\x12\x15\n\rlimit_seconds\x18\t \x01(\x02\x12\x12\n\nis_stopped\x18\n \x01(\x08\x12\r\n\x05stack\x18\x0b \x01(\t\x12\x15\n\rnccl_warnings\x18\x0c \x01(\t\x12\x15\n\rwas_signalled\x18\r \x01(\x08\x12\x11\n\tis_asleep\x18\x0e \x01(\x08\x12\x17\n\x0funanswering_ips\x18\x0f \x03(\tb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -38,15 +38,17 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_NOTHING']._serialized_start=425
   _globals['_NOTHING']._serialized_end=434
   _globals['_WEIGHTSQUESTION']._serialized_start=436
-  _globals['_WEIGHTSQUESTION']._serialized_end=475
-  _globals['_PROBETARGETS']._serialized_start=477
-  _globals['_PROBETARGETS']._serialized_end=535
-  _globals['_DIALQUESTION']._serialized_start=537
-  _globals['_DIALQUESTION']._serialized_end=645
-  _globals['_RANKSQUESTION']._serialized_start=647
-  _globals['_RANKSQUESTION']._serialized_end=698
-  _globals['_ANSWER']._serialized_start=701
-  _globals['_ANSWER']._serialized_end=949
-  _globals['_RANKSTATE']._serialized_start=952
-  _globals['_RANKSTATE']._serialized_end=1231
+  _globals['_WEIGHTSQUESTION']._serialized_end=503
+  _globals['_LAYERS']._serialized_start=505
+  _globals['_LAYERS']._serialized_end=542
+  _globals['_PROBETARGETS']._serialized_start=544
+  _globals['_PROBETARGETS']._serialized_end=602
+  _globals['_DIALQUESTION']._serialized_start=604
+  _globals['_DIALQUESTION']._serialized_end=712
+  _globals['_RANKSQUESTION']._serialized_start=714
+  _globals['_RANKSQUESTION']._serialized_end=791
+  _globals['_ANSWER']._serialized_start=794
+  _globals['_ANSWER']._serialized_end=1042
+  _globals['_RANKSTATE']._serialized_start=1045
+  _globals['_RANKSTATE']._serialized_end=1368
 # @@protoc_insertion_point(module_scope)

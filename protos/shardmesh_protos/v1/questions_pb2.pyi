@@ -105,13 +105,13 @@ class WeightsQuestion(_message.Message):
 
     STAGES_FIELD_NUMBER: _builtins.int
     @_builtins.property
-    def stages(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """The stages of the pipeline that its ranks run. Only their files are downloaded."""
+    def stages(self) -> _containers.RepeatedCompositeFieldContainer[Global___Layers]:
+        """The stages that its ranks run. Only their files are downloaded. None stands for all layers."""
 
     def __init__(
         self,
         *,
-        stages: _abc.Iterable[_builtins.int] | None = ...,
+        stages: _abc.Iterable[Global___Layers] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
@@ -120,6 +120,32 @@ class WeightsQuestion(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___WeightsQuestion: _TypeAlias = WeightsQuestion  # noqa: Y015
+
+@_typing.final
+class Layers(_message.Message):
+    """Consecutive layers."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    START_FIELD_NUMBER: _builtins.int
+    STOP_FIELD_NUMBER: _builtins.int
+    start: _builtins.int
+    """The first."""
+    stop: _builtins.int
+    """The one after the last."""
+    def __init__(
+        self,
+        *,
+        start: _builtins.int = ...,
+        stop: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["start", b"start", "stop", b"stop"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Layers: _TypeAlias = Layers  # noqa: Y015
 
 @_typing.final
 class ProbeTargets(_message.Message):
@@ -185,8 +211,11 @@ class RanksQuestion(_message.Message):
 
     SLOTS_FIELD_NUMBER: _builtins.int
     WITH_STACKS_FIELD_NUMBER: _builtins.int
+    WITH_CONNECTIONS_FIELD_NUMBER: _builtins.int
     with_stacks: _builtins.bool
     """Interrupt them for their stacks."""
+    with_connections: _builtins.bool
+    """Look for cut connections."""
     @_builtins.property
     def slots(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The indices of their device slots."""
@@ -196,10 +225,11 @@ class RanksQuestion(_message.Message):
         *,
         slots: _abc.Iterable[_builtins.int] | None = ...,
         with_stacks: _builtins.bool = ...,
+        with_connections: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["slots", b"slots", "with_stacks", b"with_stacks"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["slots", b"slots", "with_connections", b"with_connections", "with_stacks", b"with_stacks"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -280,6 +310,8 @@ class RankState(_message.Message):
     STACK_FIELD_NUMBER: _builtins.int
     NCCL_WARNINGS_FIELD_NUMBER: _builtins.int
     WAS_SIGNALLED_FIELD_NUMBER: _builtins.int
+    IS_ASLEEP_FIELD_NUMBER: _builtins.int
+    UNANSWERING_IPS_FIELD_NUMBER: _builtins.int
     slot: _builtins.int
     """The index of its device slot."""
     generation: _builtins.int
@@ -304,9 +336,15 @@ class RankState(_message.Message):
     """NCCL's last warnings."""
     was_signalled: _builtins.bool
     """A signal from another process has ended it, and the kernel has killed nothing for memory."""
+    is_asleep: _builtins.bool
+    """On a CPU, in a step: for some seconds, none of its threads has run or wanted to."""
     @_builtins.property
     def error(self) -> _inference_pb2.Diagnosis:
         """The error that it raised. Code and fix are set if it knew them."""
+
+    @_builtins.property
+    def unanswering_ips(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """If they were asked for: the addresses to which it sends in vain on an open connection."""
 
     def __init__(
         self,
@@ -324,10 +362,12 @@ class RankState(_message.Message):
         stack: _builtins.str = ...,
         nccl_warnings: _builtins.str = ...,
         was_signalled: _builtins.bool = ...,
+        is_asleep: _builtins.bool = ...,
+        unanswering_ips: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["error", b"error"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["activity", b"activity", "ending", b"ending", "error", b"error", "generation", b"generation", "is_mistake", b"is_mistake", "is_stopped", b"is_stopped", "limit_seconds", b"limit_seconds", "nccl_warnings", b"nccl_warnings", "pid", b"pid", "quiet_seconds", b"quiet_seconds", "slot", b"slot", "stack", b"stack", "was_signalled", b"was_signalled"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["activity", b"activity", "ending", b"ending", "error", b"error", "generation", b"generation", "is_asleep", b"is_asleep", "is_mistake", b"is_mistake", "is_stopped", b"is_stopped", "limit_seconds", b"limit_seconds", "nccl_warnings", b"nccl_warnings", "pid", b"pid", "quiet_seconds", b"quiet_seconds", "slot", b"slot", "stack", b"stack", "unanswering_ips", b"unanswering_ips", "was_signalled", b"was_signalled"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -260,6 +260,8 @@ class GroupStatus(_message.Message):
     KV_BLOCKS_CACHED_FIELD_NUMBER: _builtins.int
     PREEMPTIONS_FIELD_NUMBER: _builtins.int
     PHASE_FIELD_NUMBER: _builtins.int
+    LAYOUT_FIELD_NUMBER: _builtins.int
+    DEGRADED_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """The group's name."""
     epoch: _builtins.int
@@ -280,6 +282,10 @@ class GroupStatus(_message.Message):
     """Requests that gave up their blocks to be computed again, in this epoch."""
     phase: _builtins.str
     """Its stage: "comparing", "probing", "starting", "trial", "loading", "warming" or "serving"."""
+    layout: _builtins.str
+    """Its layout, as the flags that would ask for it."""
+    degraded: _builtins.bool
+    """It has fewer ranks than were asked for."""
     @_builtins.property
     def ranks(self) -> _containers.RepeatedCompositeFieldContainer[Global___RankStatus]:
         """Its ranks, in order."""
@@ -298,10 +304,12 @@ class GroupStatus(_message.Message):
         kv_blocks_cached: _builtins.int = ...,
         preemptions: _builtins.int = ...,
         phase: _builtins.str = ...,
+        layout: _builtins.str = ...,
+        degraded: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["epoch", b"epoch", "id", b"id", "kv_blocks", b"kv_blocks", "kv_blocks_cached", b"kv_blocks_cached", "kv_blocks_used", b"kv_blocks_used", "phase", b"phase", "preemptions", b"preemptions", "ranks", b"ranks", "running", b"running", "state", b"state", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["degraded", b"degraded", "epoch", b"epoch", "id", b"id", "kv_blocks", b"kv_blocks", "kv_blocks_cached", b"kv_blocks_cached", "kv_blocks_used", b"kv_blocks_used", "layout", b"layout", "phase", b"phase", "preemptions", b"preemptions", "ranks", b"ranks", "running", b"running", "state", b"state", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -15,7 +15,7 @@ from shardmesh_router.routing.scheduler_link import SchedulerLink, Version
 
 _log = logging.getLogger(__name__)
 # New requests wait this far into an outage, so that a restart fails none. Later ones get its cause.
-_RESTART_SECONDS = 30
+RESTART_SECONDS = 30
 
 
 class Target(NamedTuple):
@@ -32,6 +32,8 @@ class Catalog:
         self._links = links
         self._serving: set[str] = set()
         self._lost_at: dict[str, float] = {}  # when a name that was served last stopped being so
+        self._progress: dict[SchedulerLink, int] = {}
+        self._progress_at: dict[str, float] = {}  # of a group that forms for such a name
         self._lengths: dict[str, int] = {}
         self._mixed: list[Diagnosis] = []
 
@@ -44,7 +46,7 @@ class Catalog:
 
         With `retired`, also those whose schedulers were stopped so lately that they may come back.
         """
-        recent = time.monotonic() - _RESTART_SECONDS
+        recent = time.monotonic() - RESTART_SECONDS
         links = sorted(self._links, key=lambda one: (one.is_open, -one.load))
         found = {
             link.model.card.name: link.model
@@ -92,12 +94,15 @@ class Catalog:
 
     def start_timeout(self, name: str, recovery_seconds: float) -> float:
         """How long a new request may wait for a cell."""
-        seconds = min(recovery_seconds, _RESTART_SECONDS)
+        seconds = min(recovery_seconds, RESTART_SECONDS)
         if name not in self._serving:
             return max(0, seconds - time.monotonic() + self._lost_at.get(name, float("-inf")))
         # A scheduler that restarts in place can only do so once it has drained.
         drains = (link.readiness.drain_seconds for link in self._links if link.version.name == name)
         return min(recovery_seconds, seconds + max(drains, default=0))
+
+    def progress_at(self, name: str) -> float:
+        return self._progress_at.get(name, float("-inf"))
 
     def unavailable(self, version: Version | None = None) -> Unavailable:
         if not self._links:
@@ -127,6 +132,11 @@ class Catalog:
         serving = {link.version.name for link in links if link.readiness.ready}
         self._lost_at |= dict.fromkeys(self._serving - serving, time.monotonic())
         self._serving = serving
+        earlier, self._progress = self._progress, {one: one.readiness.progress for one in links}
+        for link, progress in self._progress.items():
+            has_served = link.version.name in serving or link.version.name in self._lost_at
+            if has_served and progress > earlier.get(link, progress):
+                self._progress_at[link.version.name] = time.monotonic()
         # The longest of the cells that serve. Through an outage, the last that was served.
         for link in sorted(links, key=lambda one: (one.is_open, one.readiness.max_model_len)):
             name, length = link.version.name, link.readiness.max_model_len

@@ -62,10 +62,13 @@ class Cells:
         return [self._links[address] for address in sorted(self._links)]
 
     def fitting(
-        self, version: Version, submission: Submission, *, draining: bool = False
+        self, version: Version, submission: Submission, *, draining: bool = False, length: int = 0
     ) -> list[SchedulerLink]:
-        """The cells that could compute it now, either of those that drain or of the others."""
-        needed = len(submission.token_ids) + submission.max_tokens - 1
+        """The cells that could compute it now, either of those that drain or of the others.
+
+        With a `length`, they need room only for so many of its tokens.
+        """
+        needed = length or len(submission.token_ids) + submission.max_tokens - 1
         return [
             link
             for link in self._links.values()

@@ -1,6 +1,7 @@
 """Submits a request's answers to cells, and resubmits an interrupted one from its token ids."""
 
 import asyncio
+import contextlib
 import functools
 import time
 from array import array
@@ -9,7 +10,9 @@ from dataclasses import dataclass
 
 from shardmesh_common.tasks import Mailbox
 from shardmesh_protos.v1.dispatch_pb2 import Interruption, Submission
+from shardmesh_protos.v1.inference_pb2 import FINISH_REASON_LENGTH
 from shardmesh_router.errors import Overloaded, RequestError, Superseded
+from shardmesh_router.routing.catalog import RESTART_SECONDS
 from shardmesh_router.routing.cells import Cells
 from shardmesh_router.routing.crash_blame import CrashHistory
 from shardmesh_router.routing.scheduler_link import SchedulerLink, Update, Version
@@ -41,15 +44,24 @@ class _AnswerState:
         self.was_accepted = False
         self.was_interrupted = False  # since its last token
         self.resumptions = 0
+        self.is_cut_short = False  # its cell has room for only some of its tokens
         self.crash_history = CrashHistory()
 
-    def submission(self) -> Submission:
-        if not self.was_accepted:
+    @property
+    def length(self) -> int:
+        return len(self.first.token_ids) + len(self.tokens)
+
+    def submission(self, room: int | None = None) -> Submission:
+        """`room` is the most tokens that it may reach, if that is less than it has asked for."""
+        self.is_cut_short = room is not None
+        if not self.was_accepted and room is None:
             return self.first
         rest = Submission()
         rest.CopyFrom(self.first)
         rest.token_ids.extend(self.tokens)
         rest.max_tokens -= len(self.tokens)
+        if room is not None:
+            rest.max_tokens = min(rest.max_tokens, room - self.length)
         rest.generated, rest.is_resumed = len(self.tokens), True
         self.resumptions += not self.was_interrupted
         rest.was_interrupted = self.was_interrupted
@@ -163,12 +175,17 @@ class RequestStream:
                 return True
             if not links and answer.was_accepted:
                 links = self._cells.fitting(self._policy.version, answer.first, draining=True)
+            # A group that has shrunk may hold less than the answer might need, and it rarely does.
+            if is_short := not links:
+                length = answer.length + 1
+                links = self._cells.fitting(self._policy.version, answer.first, length=length)
             if not links:
                 return False
             by_prefix, answer.was_given_back = not answer.was_given_back, False
             link = answer.link = self._cells.choose(links, answer.first, by_prefix=by_prefix)
             answer.cancel = link.submit(
-                answer.submission(), functools.partial(self._on_update, index)
+                answer.submission(link.readiness.max_model_len if is_short else None),
+                functools.partial(self._on_update, index),
             )
             self._unsubmitted.remove(index)
         return True
@@ -186,15 +203,24 @@ class RequestStream:
         return True
 
     async def _await_cell(self) -> None:
-        started = time.monotonic()
-        try:
-            async with asyncio.timeout(self._seconds_left):
-                await self._cells.changed.until(self._try_submit)
-        except TimeoutError:
-            self._waiting = None
-            self.fail(self._cells.catalog.unavailable(self._policy.version))
+        deadline = time.monotonic() + self._seconds_left
+        while (seconds := max(deadline, self._deadline_by_progress()) - time.monotonic()) > 0:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(seconds):
+                    await self._cells.changed.until(self._try_submit)
+                self._waiting = None
+                self._seconds_left = max(deadline, self._deadline_by_progress()) - time.monotonic()
+                return
         self._waiting = None
-        self._seconds_left -= time.monotonic() - started
+        if not self._try_submit():
+            self.fail(self._cells.catalog.unavailable(self._policy.version))
+
+    def _deadline_by_progress(self) -> float:
+        """However long a model takes to load, a request waits for as long as that advances."""
+        seconds = self._policy.recovery_timeout
+        if not any(answer.was_accepted for answer in self._answers.values()):
+            seconds = min(seconds, RESTART_SECONDS)
+        return self._cells.catalog.progress_at(self._policy.version.name) + seconds
 
     def _on_update(self, index: int, update: Update) -> None:
         answer = self._answers[index]
@@ -214,7 +240,12 @@ class RequestStream:
             return
         else:
             answer.tokens.append(update.token.token_id)
-            if update.finish_reason:
+            is_unfinished = answer.is_cut_short and len(answer.tokens) < answer.first.max_tokens
+            if is_unfinished and update.finish_reason == FINISH_REASON_LENGTH:
+                update.ClearField("finish_reason")
+                self._cancel(index)
+                asyncio.get_running_loop().call_soon(self._submit)
+            elif update.finish_reason:
                 del self._answers[index]
         self._seconds_left = self._policy.recovery_timeout
         answer.was_accepted, answer.was_interrupted = True, False

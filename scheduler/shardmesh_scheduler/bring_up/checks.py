@@ -35,7 +35,7 @@ class Checks:
     async def compare(self) -> None:
         members = self._members
         members.enter(Stage.COMPARING)
-        await together(*map(_refresh_facts, members.agents))
+        await together(*map(refresh_facts, members.agents))
         differences = skew.since_start(members.agents) + skew.between_hosts(
             members.agents, members.kind
         )
@@ -49,7 +49,11 @@ class Checks:
         earlier, self.endpoints = self.endpoints, await probing.probe(members.agents, members.kind)
         for slot in members.slots:
             slot.interface = self.endpoints[slot.agent].interface.name
-        if probing.spans_hosts(members.agents) and earlier != self.endpoints:
+        if (
+            probing.spans_hosts(members.agents)
+            and earlier != self.endpoints
+            and not members.is_quiet
+        ):
             for agent, endpoint in self.endpoints.items():
                 chosen = endpoint.interface
                 _log.info("%s uses %s (%s)", agent.host, chosen.name, chosen.ip)
@@ -79,6 +83,10 @@ class Checks:
             members.renew()  # the operator has installed something since they started
         members.enter(Stage.STARTING)
         await members.until_all(lambda rank: rank.hello)
+        if outdated := [slot for slot in members.slots if self._has_other_environment(slot)]:
+            for slot in outdated:
+                slot.restart()
+            await members.until_all(lambda rank: rank.hello)
         if faults := skew.between_libraries(members.slots):
             for slot in members.slots:
                 slot.rank.is_spent = True  # only a new process can load another library
@@ -93,6 +101,15 @@ class Checks:
             report.cancel()
             self.waiting = None
 
+    def _environment(self, slot: DeviceSlot) -> dict[str, str]:
+        endpoint = self.endpoints.get(slot.agent)
+        return endpoint.environment | self._workarounds.environment if endpoint else {}
+
+    def _has_other_environment(self, slot: DeviceSlot) -> bool:
+        """NCCL in a process that is reused would go on with the settings of its first group."""
+        fixed = dict(slot.rank.hello.fixed_environment) if slot.rank.hello else {}
+        return bool(fixed and self.endpoints) and fixed != self._environment(slot)
+
     async def _assign(self, template: Callable[[DeviceSlot], pb.Assignment]) -> None:
         members = self._members
         first = members.ranks[0]
@@ -106,7 +123,7 @@ class Checks:
             assignment.single_host = len({other.host for other in stage}) == 1
             if endpoint := self.endpoints.get(slot.agent):
                 assignment.ip, assignment.rendezvous = endpoint.interface.ip, first.rendezvous
-                assignment.environment.update(endpoint.environment | self._workarounds.environment)
+                assignment.environment.update(self._environment(slot))
             slot.rank.name = f"Rank {number} of {members.id}"
             slot.rank.is_spent, slot.rank.phase = True, pb.Phase(name="connecting")
             slot.rank.tell(assignment=assignment)
@@ -128,10 +145,10 @@ class Checks:
         members.roster.announce()
 
 
-async def _refresh_facts(agent: Agent) -> None:
+async def refresh_facts(agent: Agent) -> None:
     try:
         async with asyncio.timeout(_FACTS_SECONDS):
-            agent.facts = (await agent.ask(facts=Nothing())).facts
+            agent.note_facts((await agent.ask(facts=Nothing())).facts)
     except TimeoutError:
         message = f"The worker on {agent.host} has not described its host in {_FACTS_SECONDS} s."
         fix = "On that host, check that nvidia-smi answers and that the install's disk responds."

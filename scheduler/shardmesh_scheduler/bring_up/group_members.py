@@ -5,7 +5,7 @@ import enum
 import logging
 from collections.abc import Callable, Sequence
 
-from shardmesh_common.tasks import together
+from shardmesh_common.tasks import forever, race, together
 from shardmesh_protos.v1.membership_pb2 import Phase
 from shardmesh_protos.v1.questions_pb2 import RanksQuestion, RankState
 from shardmesh_scheduler.bring_up import root_cause
@@ -17,6 +17,7 @@ from shardmesh_scheduler.telemetry.attempt_trace import AttemptTrace
 
 _log = logging.getLogger(__name__)
 _AWAIT_CAUSE_SECONDS = (0.05, 0.2, 0.75)
+_ANSWER_SECONDS, _POLL_SECONDS = 3, 0.25
 
 
 class Stage(enum.IntEnum):
@@ -49,6 +50,7 @@ class GroupMembers:
         self.kind = slots[0].kind
         self.epoch = next(roster.epochs)
         self.stage = self.furthest = Stage.COMPARING  # the latter, since the last fault
+        self.is_quiet = False  # its hosts are only checked, and it may never form
         self._logged: set[Stage] = set()
         self._trace = AttemptTrace(id)
 
@@ -67,7 +69,8 @@ class GroupMembers:
     def enter(self, stage: Stage) -> None:
         self.stage, self.furthest = stage, max(stage, self.furthest)
         self._note_phases()
-        if stage not in self._logged and stage != Stage.SERVING:  # checks repeat every few seconds
+        # Checks repeat every few seconds.
+        if stage not in self._logged and stage != Stage.SERVING and not self.is_quiet:
             self._logged.add(stage)
             _log.info("%s, epoch %d: %s", self.id, self.epoch, stage)
         self.roster.announce()
@@ -139,13 +142,29 @@ class GroupMembers:
                 report.state.stack = later.state.stack
         raise RankFailed(root_cause.diagnose(reports), {report.phase for report in reports})
 
-    async def examine(self, *, with_stacks: bool) -> list[RankReport]:
+    async def examine(
+        self, *, with_stacks: bool, with_connections: bool = False
+    ) -> list[RankReport]:
         states: dict[DeviceSlot, RankState] = {}
 
         async def ask(agent: Agent) -> None:
             own = [slot for slot in self.slots if slot.agent is agent]
-            question = RanksQuestion(slots=[slot.index for slot in own], with_stacks=with_stacks)
+            question = RanksQuestion(
+                slots=[slot.index for slot in own],
+                with_stacks=with_stacks,
+                with_connections=with_connections,
+            )
             states.update(zip(own, (await agent.ask(ranks=question)).ranks, strict=True))
 
-        await together(*map(ask, self.agents))
+        # Streams are waiting, so a host that is cut off must not have a heartbeat's whole time.
+        seconds = _ANSWER_SECONDS * (2 if with_stacks or with_connections else 1)
+        await together(*(race(ask(one), self._give_up(one, seconds)) for one in self.agents))
         return [RankReport(number, slot, states[slot]) for number, slot in enumerate(self.slots)]
+
+    async def _give_up(self, agent: Agent, seconds: float) -> None:
+        """Its loss ends the group. Polls are counted, so a pause of the scheduler drops nobody."""
+        if self.stage == Stage.SERVING and not agent.is_local:
+            for _ in range(round(seconds / _POLL_SECONDS)):
+                await asyncio.sleep(_POLL_SECONDS)
+            agent.given_up.set()
+        await forever()

@@ -16,8 +16,9 @@ from shardmesh_scheduler.bring_up import layout_advice, memory, weights
 from shardmesh_scheduler.bring_up.checks import Checks
 from shardmesh_scheduler.bring_up.fault import Failed, Fault, for_clients, require_none
 from shardmesh_scheduler.bring_up.group_members import GroupMembers, RankFailed, Stage
-from shardmesh_scheduler.bring_up.network import probing
+from shardmesh_scheduler.bring_up.network import stalls
 from shardmesh_scheduler.fingerprint import ModelIdentity
+from shardmesh_scheduler.layout.estimates import Problem, Rates
 from shardmesh_scheduler.membership.members import DeviceSlot
 from shardmesh_scheduler.memory_plan import MemoryPlan, draft_of
 from shardmesh_scheduler.served_model import ServedModel
@@ -47,14 +48,39 @@ class CellState:
     grammar_vocabulary: GrammarVocabulary | None = None  # once a router has sent it
     graphs_given_up: Fault | None = None
     comparing_weights: asyncio.Lock = field(default_factory=asyncio.Lock)
+    has_served: bool = False
+    attempts: int = 0  # of bring-ups that got to their ranks, since a group last began to serve
+    stored_dtype: str = ""  # once a worker has read it
+    _problems: dict[str, Problem] = field(default_factory=dict)
+
+    def problem(self) -> Problem | None:
+        """None where transformers' class runs the model."""
+        if not (model := self.model.architecture):
+            return None
+        dtype = self.stored_dtype or self.model.config_dtype
+        if dtype not in self._problems:
+            draft = draft_of(json.loads(self.model.source.draft.config_json or "{}"), self.settings)
+            self._problems[dtype] = Problem(model, self.settings, dtype, draft)
+        return self._problems[dtype]
 
 
 class GroupLifecycle:
     def __init__(
-        self, members: GroupMembers, state: CellState, on_stop: Callable[[], None]
+        self,
+        members: GroupMembers,
+        state: CellState,
+        settings: EngineSettings,
+        on_stop: Callable[[], None],
+        spare_slots: Callable[[], list[DeviceSlot]],
     ) -> None:
         """`on_stop` is called when the group no longer serves, before its requests move."""
         self.members = members
+        self.settings = settings  # the cell's, with this group's layout
+        self.rates: Rates | None = None  # as estimated
+        self.is_degraded = len(members.slots) < state.settings.group_size
+        self._model = state.model.laid_out(settings)
+        self._spare_slots = spare_slots
+        self._stuck_since: float | None = None
         self.checks = Checks(members, state.settings.distributed_timeout_seconds)
         self.group: Group | None = None  # while it serves
         self._state = state
@@ -93,6 +119,31 @@ class GroupLifecycle:
         has_begun = self.members.stage > Stage.STARTING or self.checks.workaround
         return not has_begun or any(f.is_final or f.code not in _PASSING for f in self.faults)
 
+    @property
+    def stuck_seconds(self) -> float:
+        """For how long it has failed to start in a way that new ranks will not cure."""
+        return time.monotonic() - self._stuck_since if self._stuck_since and self.faults else 0
+
+    @property
+    def is_advancing(self) -> bool:
+        """Its progress is no mere repetition of a start that fails."""
+        return not (self.group or self._weights_faults or self.stuck_seconds)
+
+    def needs_ranks_to_find(self, fault: Fault) -> bool:
+        """`check_hosts` would pass although it stands."""
+        by_ranks = (
+            fault in self._faults and self._failed_in > Stage.PROBING and not fault.is_external
+        )
+        return by_ranks and fault.code in (*_PASSING, "too-few-devices", "gpu-unsupported")
+
+    async def check_hosts(self) -> None:
+        """All of bring-up that leaves the ranks alone, which may still serve in other groups."""
+        self.members.is_quiet = True
+        await self.checks.compare()
+        self._plan_memory("bfloat16", idle=True)
+        await self.checks.probe()
+        await self._compared_weights()
+
     async def run(self) -> None:
         while True:
             try:
@@ -101,10 +152,10 @@ class GroupLifecycle:
             except Failed as failed:
                 await asyncio.sleep(self._after(failed))
 
-    def end(self, reason: str) -> None:
+    def end(self, failure: str | None) -> None:
         if self._weights:
             self._weights.cancel()
-        self._stop_serving(reason)
+        self._stop_serving(failure)
         for slot in self.members.slots:
             slot.interface = ""
         self.members.renew()
@@ -118,6 +169,7 @@ class GroupLifecycle:
         await self.checks.compare()
         self._plan_memory("bfloat16")  # no checkpoint is narrower
         await self.checks.probe()
+        self._state.attempts += 1
         await self.checks.trial(self._assignment)
         self._advise()
 
@@ -127,7 +179,11 @@ class GroupLifecycle:
         await members.until(self._weights.done)
         copies = self._weights.result()
         dtype = copies[members.agents[0]].dtype or self._state.model.config_dtype
+        self._state.stored_dtype = dtype
         self._log_plan(self._plan_memory(dtype))
+        for spare in self._spare_slots():
+            if spare.agent in members.agents:  # the plan has counted that memory as free
+                spare.agent.tell(drop_weights=spare.index)
         for slot in members.slots:
             copies[slot.agent].dtype = dtype  # a later stage may lack the file that tells it
             slot.rank.phase = pb.Phase(name="loading")
@@ -146,7 +202,7 @@ class GroupLifecycle:
         identity.freeze(copies.values())
 
     async def _serve(self) -> None:
-        members, settings, model = self.members, self._state.settings, self._state.model
+        members, settings, model = self.members, self.settings, self._model
         ready = [rank.ready for rank in members.ranks if rank.ready]
         limits = limits_of(model, settings, members.kind, ready)
         for slot in members.slots:
@@ -154,8 +210,11 @@ class GroupLifecycle:
         group = Group(members.epoch, members.ranks, limits, traces_steps=settings.trace_steps)
         self.group = group
         if vocabulary := self._state.grammar_vocabulary:
-            group.grammars.load(vocabulary)
-        self._faults, self._failed_starts = [], 0
+            group.grammars.load(
+                vocabulary, later=self._state.has_served or members.roster.carries_on
+            )
+        self._faults, self._failed_starts, self._stuck_since = [], 0, None
+        self._state.has_served, self._state.attempts = True, 0
         news = f"{members.id} is serving, with a KV cache of {group.capacity} tokens"
         fields = {"fingerprint": self._state.identity.fingerprint, **members.end_attempt()}
         log_event(_log, logging.INFO, news, **fields)
@@ -167,7 +226,7 @@ class GroupLifecycle:
             )
         members.enter(Stage.SERVING)
         self._serving_since = time.monotonic()
-        links = probing.watch(members, group, self.checks.endpoints)
+        links = stalls.watch(members, group, self.checks.endpoints)
         await race(members.until(lambda: False), links)
 
     def _after(self, failed: Failed) -> float:
@@ -194,6 +253,10 @@ class GroupLifecycle:
         self._faults, self._failed_in, members.furthest = faults, members.stage, Stage.COMPARING
         if members.stage == Stage.SERVING:
             members.stage = Stage.COMPARING
+        elif any(fault.is_final or fault.code not in _PASSING for fault in faults):
+            self._stuck_since = self._stuck_since or time.monotonic()
+        else:
+            self._stuck_since = None
         crash = self._crash(failed) if isinstance(failed, RankFailed) else None
         self._stop_serving(for_clients(failed.faults), crash)
         members.roster.announce()
@@ -206,30 +269,23 @@ class GroupLifecycle:
             self._unreliable_until = time.monotonic() + _UNRELIABLE_SECONDS
         return Crash.EXPLAINED if time.monotonic() < self._unreliable_until else Crash.UNEXPLAINED
 
-    def _stop_serving(self, reason: str, crash: Crash | None = None) -> None:
+    def _stop_serving(self, failure: str | None, crash: Crash | None = None) -> None:
         group, self.group = self.group, None
         if group:
-            metrics.GROUP_FAILURES.inc()
+            metrics.GROUP_FAILURES.inc(failure is not None)
             self._on_stop()
-            group.end(reason, crash)
+            group.end(failure, crash)
 
     async def _right_weights(self) -> weights.Copies:
         members, pause = self.members, _RECHECK_SECONDS
-        identity, size = self._state.identity, self._state.settings.tensor_parallel_size
-        stages = self._stages = weights.stages_by_agent(members.slots, size)
         while True:
             try:
-                copies = await weights.inspect(stages, identity.weights)
-                # One at a time, so that the second group is held against the first.
-                async with self._state.comparing_weights:
-                    mesh, location = members.roster.agents, self._state.model.source.location
-                    await weights.compare(copies, mesh.values(), location, identity.weights)
-                    for agent in members.agents:
-                        agent.approved_stages |= {*stages[agent]}
+                copies = await self._compared_weights()
                 self._weights_faults = []
                 return copies
             except Failed as failed:
                 self._weights_faults = failed.faults
+                self._stuck_since = self._stuck_since or time.monotonic()
                 members.end_attempt(failed.faults)
                 for agent in (agent for fault in failed.faults for agent in fault.agents):
                     agent.approved_stages = frozenset()
@@ -238,20 +294,30 @@ class GroupLifecycle:
             await asyncio.sleep(pause)
             pause = min(pause + 1, _LONGEST_PAUSE_SECONDS)
 
-    def _plan_memory(self, dtype: str) -> MemoryPlan | None:
-        model = self._state.model.architecture
-        if not model or not (devices := memory.devices_of(self.members)):
+    async def _compared_weights(self) -> weights.Copies:
+        members, identity, model = self.members, self._state.identity, self._model.architecture
+        layers = self.settings.stages_of(model) if model else [range(0)]
+        stages = self._stages = weights.stages_by_agent(members.slots, layers)
+        copies = await weights.inspect(stages, identity.weights)
+        # One at a time, so that the second group is held against the first.
+        async with self._state.comparing_weights:
+            mesh, location = members.roster.agents, self._model.source.location
+            await weights.compare(copies, mesh.values(), location, identity.weights)
+            for agent in members.agents:
+                agent.approved_stages |= {*stages[agent]}
+        return copies
+
+    def _plan_memory(self, dtype: str, *, idle: bool = False) -> MemoryPlan | None:
+        problem, slots = self._state.problem(), self.members.slots
+        if not problem or not (devices := memory.devices_of(slots, self.members.roster, idle=idle)):
             return None
-        settings, draft = self._state.settings, self._state.model.source.draft.config_json
-        plan = MemoryPlan(
-            model, settings, devices, dtype, draft_of(json.loads(draft or "{}"), settings)
-        )
-        require_none(memory.shortfalls(plan, self.members.slots))
+        plan = replace(problem.plan(self.settings, devices), stored_dtype=dtype)
+        require_none(memory.shortfalls(plan, slots))
         return plan
 
     def _advise(self) -> None:
-        model, settings = self._state.model.architecture, self._state.settings
-        if not model or self._logged_plan:
+        model, settings = self._model.architecture, self.settings
+        if not model or self._logged_plan or self.rates:  # the latter: nobody has asked for it
             return
         size, hosts = settings.tensor_parallel_size, [slot.host for slot in self.members.slots]
         for layers, rank in zip(settings.stages_of(model), self.members.ranks[::size], strict=True):
@@ -276,7 +342,7 @@ class GroupLifecycle:
             sequences=state.settings.sequences(slot.kind),
             enforce_eager=state.graphs_given_up is not None,
         )
-        settings.MergeFrom(state.model.rank_settings)
+        settings.MergeFrom(self._model.rank_settings)
         sharers = self.members.roster.cpu_sharers(slot.agent)
         return pb.Assignment(
             cpu_sharers=len(sharers),

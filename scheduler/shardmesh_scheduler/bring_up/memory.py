@@ -5,22 +5,34 @@ from dataclasses import replace
 
 from shardmesh_scheduler.bring_up import devices
 from shardmesh_scheduler.bring_up.fault import Fault
-from shardmesh_scheduler.bring_up.group_members import GroupMembers
 from shardmesh_scheduler.membership.members import DeviceSlot
+from shardmesh_scheduler.membership.roster import Roster
 from shardmesh_scheduler.memory_plan import Device, MemoryPlan
 
 
-def devices_of(members: GroupMembers) -> list[Device] | None:
-    """None where NVML will not say how much memory a GPU has."""
+def devices_of(
+    slots: Sequence[DeviceSlot],
+    roster: Roster,
+    *,
+    idle: bool = False,
+    beside: Sequence[DeviceSlot] = (),
+) -> list[Device] | None:
+    """None where NVML will not say how much memory a GPU has.
+
+    With `idle`, the memory is what they would have if their present ranks had ended.
+    """
     found = []
-    for slot in members.slots:
+    for slot in slots:
         facts = slot.agent.facts
         if slot.kind == "cuda":
-            found.append(Device("cuda", slot.gpu.memory, slot.gpu.memory_free))
-        else:
-            free, sharers = facts.memory_available, len(members.roster.cpu_sharers(slot.agent))
-            ranks = sum(other.agent is slot.agent for other in members.slots)
-            found.append(Device("cpu", free, free, ranks, sharers, facts.has_cpu_kernels))
+            found.append(
+                Device("cuda", slot.gpu.memory, slot.room if idle else slot.gpu.memory_free)
+            )
+            continue
+        sharers = max(1, len(roster.cpu_sharers(slot.agent)))
+        ranks = sum(other.agent is slot.agent for other in beside or slots)
+        free = slot.room * ranks if idle else facts.memory_available
+        found.append(Device("cpu", free, free, ranks, sharers, facts.has_cpu_kernels))
     return found if all(device.total for device in found) else None
 
 

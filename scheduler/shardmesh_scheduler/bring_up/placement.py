@@ -20,10 +20,25 @@ def place(slots: Sequence[DeviceSlot], size: int, known: Sequence[Fault]) -> lis
     return groups
 
 
-def _pick(slots: list[DeviceSlot], size: int, avoided: Sequence[Fault]) -> list[DeviceSlot]:
+def in_rank_order(slots: Sequence[DeviceSlot]) -> list[DeviceSlot]:
     on_host = Counter((slot.host, slot.kind) for slot in slots)
     of_agent = Counter(slot.agent for slot in slots)  # its ranks can always share memory
-    ordered = sorted(slots, key=lambda s: (-on_host[s.host, s.kind], s.host, -of_agent[s.agent]))
+
+    def order(slot: DeviceSlot) -> tuple[object, ...]:
+        agent = slot.agent
+        return (
+            -on_host[slot.host, slot.kind],
+            slot.host,
+            -of_agent[agent],
+            agent.hello.pid,
+            slot.index,
+        )
+
+    return sorted(slots, key=order)
+
+
+def _pick(slots: list[DeviceSlot], size: int, avoided: Sequence[Fault]) -> list[DeviceSlot]:
+    ordered = in_rank_order(slots)
     for start, first in enumerate(ordered):  # the first may be the one that gets on with nobody
         group: list[DeviceSlot] = []
         for slot in ordered[start:]:

@@ -135,12 +135,13 @@ def _frozen(one: RankReport) -> Fault:
 
 def _stall(one: RankReport, stuck: Sequence[RankReport]) -> Fault:
     others = listed(other.number for other in stuck if other is not one)
+    asleep = ", and all its threads slept" * one.state.is_asleep
     suspect = "disk" if one.state.activity in ("importing", "loading") else "device and its load"
     return Fault(
         "phase-stalled",
         [one.slot],
         f"{one} made no progress for {one.state.quiet_seconds:.0f} s in the phase {one.phase}"
-        f"{others and f', nor did rank {others}'}.{_evidence(one)}",
+        f"{asleep}{others and f', nor did rank {others}'}.{_evidence(one)}",
         f"New ranks are started. If it recurs, check the {suspect} on {one.slot.host}.",
     )
 

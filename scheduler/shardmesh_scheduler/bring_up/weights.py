@@ -9,19 +9,19 @@ from shardmesh_common.source import differing_files
 from shardmesh_common.tasks import race, together
 from shardmesh_common.wording import listed
 from shardmesh_protos.v1.hosts_pb2 import WeightsCopy
-from shardmesh_protos.v1.questions_pb2 import WeightsQuestion
+from shardmesh_protos.v1.questions_pb2 import Layers, WeightsQuestion
 from shardmesh_scheduler.bring_up.fault import Failed, Fault, require_none
 from shardmesh_scheduler.membership.members import Agent, DeviceSlot
 
 Copies = dict[Agent, WeightsCopy]
-Stages = Mapping[Agent, Collection[int]]
+Stages = Mapping[Agent, Collection[range]]
 
 
-def stages_by_agent(slots: Sequence[DeviceSlot], stage_size: int) -> Stages:
+def stages_by_agent(slots: Sequence[DeviceSlot], layers: Sequence[range]) -> Stages:
     """With those that an agent runs in other groups, whose files this group's must match."""
     stages = {slot.agent: {*slot.agent.approved_stages} for slot in slots}
     for rank, slot in enumerate(slots):
-        stages[slot.agent].add(rank // stage_size)
+        stages[slot.agent].add(layers[rank * len(layers) // len(slots)])
     return stages
 
 
@@ -116,8 +116,9 @@ def stalled(agent: Agent) -> Fault | None:
     )
 
 
-async def _ask(agent: Agent, stages: Collection[int]) -> WeightsCopy:
-    return (await agent.ask(weights=WeightsQuestion(stages=sorted(stages)))).weights
+async def _ask(agent: Agent, stages: Collection[range]) -> WeightsCopy:
+    wanted = [Layers(start=one.start, stop=one.stop) for one in stages if one]
+    return (await agent.ask(weights=WeightsQuestion(stages=wanted))).weights
 
 
 async def _unless_gone(agents: Iterable[Agent]) -> Copies:

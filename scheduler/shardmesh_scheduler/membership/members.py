@@ -9,11 +9,13 @@ from typing import Any
 
 from opentelemetry.trace import NoOpTracer, Tracer
 
+from shardmesh_common.network.addresses import Address
 from shardmesh_common.tasks import Mailbox
 from shardmesh_common.telemetry.trace_export import tracer_of_rank
 from shardmesh_protos.v1 import membership_pb2 as pb
-from shardmesh_protos.v1.hosts_pb2 import Gpu
+from shardmesh_protos.v1.hosts_pb2 import Gpu, HostFacts
 from shardmesh_protos.v1.questions_pb2 import Answer, Question
+from shardmesh_scheduler.layout.hardware import Link, Speed
 
 
 class Agent:
@@ -23,12 +25,36 @@ class Agent:
         self.seen_ip = seen_ip  # where its stream comes from
         self.facts = hello.facts
         self.phase = pb.Phase(name="starting")
-        self.approved_stages: frozenset[int] = frozenset()  # whose weights passed the comparison
+        self.approved_stages: frozenset[range] = frozenset()  # whose weights passed the comparison
         self.outbox: Mailbox[pb.JoinAgentResponse] = Mailbox()
         self.gone = asyncio.Event()
+        self.given_up = asyncio.Event()  # it has not answered while a step stood still
+        self.silent_seconds = 0.0  # before it was lost
+        self.joined_at = time.monotonic()
+        self.held_until = 0.0  # no serving group pauses for it before then
+        self.is_held_back = False  # until then, it is taken only if no group can do without it
+        self.links: dict[str, Link | None] = {}  # by network. None: it cannot be reached.
         self.slots = [DeviceSlot(self, index, device) for index, device in enumerate(hello.devices)]
         self._question_ids = itertools.count()
         self._open_questions: dict[int, asyncio.Future[Answer]] = {}
+        self.note_facts(hello.facts)
+
+    @property
+    def is_local(self) -> bool:
+        return Address(self.seen_ip, 0).is_loopback
+
+    @property
+    def has_stayed(self) -> bool:
+        return time.monotonic() >= self.held_until
+
+    def note_facts(self, facts: HostFacts) -> None:
+        self.facts = facts
+        is_idle = not any(slot.rank.is_spent for slot in self.slots)
+        for slot in self.slots:
+            if slot.kind == "cuda" and not slot.rank.is_spent:
+                slot.room = slot.gpu.memory_free
+            elif is_idle:
+                slot.room = facts.memory_available // len(self.slots)
 
     @property
     def build(self) -> object:
@@ -59,7 +85,7 @@ class Agent:
 
 @dataclass(eq=False)
 class Rank:
-    """One process. It serves one epoch of one group."""
+    """It serves one epoch of one group. On a GPU, its process may go on as the next rank."""
 
     generation: int
     build: object
@@ -67,6 +93,7 @@ class Rank:
     hello: pb.RankHello | None = None
     name: str = ""  # such as "Rank 1 of g0", once it is in a group
     is_spent: bool = False  # it cannot join another epoch
+    speed: pb.DeviceSpeed | None = None
     rendezvous: str = ""
     phase: pb.Phase | None = None
     trial: pb.TrialPassed | None = None
@@ -98,6 +125,8 @@ class DeviceSlot:
         self.kind = device.partition(":")[0]
         self.host = agent.host
         self.interface = ""
+        self.room = 0  # its free memory, when it last had no weights in use
+        self.speed: Speed | None = None  # once it is measured
         self.rank = Rank(0, agent.build)
 
     @property
@@ -113,5 +142,7 @@ class DeviceSlot:
         rank.span_attributes = {"shardmesh.host": self.host, "shardmesh.device": self.device}
 
     def restart(self) -> None:
+        may_reuse = not self.rank.troubled_at and self.rank.build == self.agent.build
         self.rank = Rank(self.rank.generation + 1, self.agent.build)
-        self.agent.tell(restart=pb.Restart(slot=self.index, generation=self.rank.generation))
+        order = pb.Restart(slot=self.index, generation=self.rank.generation, may_reuse=may_reuse)
+        self.agent.tell(restart=order)

@@ -45,6 +45,7 @@ class MembershipService(MembershipServicer):
                 stream.watch_clock(),
                 agent.outbox.forward(context.write),
                 self._roster.stopping.wait(),
+                agent.given_up.wait(),
             )
         finally:
             self._roster.remove(agent, stream.loss())
@@ -90,6 +91,8 @@ class MembershipService(MembershipServicer):
                         logged, due = phase.name, time.monotonic() + _PROGRESS_LOG_SECONDS
                         share = f" {phase.progress:.0%}" if phase.HasField("progress") else ""
                         _log.info("%s on %s: %s%s", rank.name, slot.host, phase.name, share)
+                case "speed":
+                    rank.speed = request.speed
                 case "rendezvous":
                     rank.rendezvous = request.rendezvous
                 case "trial":
@@ -135,7 +138,8 @@ class _AgentStream:
                 "was lost while the scheduler itself stood still.",
                 "Find out what paused the scheduler. Workers join again by themselves.",
             )
-        if silence > _SUSPECT_SECONDS:
+        if silence > _SUSPECT_SECONDS or self._agent.given_up.is_set():
+            self._agent.silent_seconds = silence
             return (
                 f"stopped answering for {silence:.0f} s: it is frozen, or its host is cut off.",
                 f"Check {host} and its network. It joins again by itself once it can.",
@@ -152,6 +156,8 @@ class _AgentStream:
                 agent.receive(request.answer)
             case "phase":
                 agent.phase = request.phase
+                if request.phase.HasField("progress") and not request.phase.stalled_seconds:
+                    self._roster.on_progress(agent)
                 self._roster.announce()
             case "rank":
                 state = request.rank
@@ -160,4 +166,6 @@ class _AgentStream:
                     rank.has_ended = bool(state.ending)
                     if state.ending or 0 < state.limit_seconds < state.quiet_seconds:
                         rank.note_trouble()
+                    elif state.limit_seconds:
+                        self._roster.on_progress(agent)
                     self._roster.announce()

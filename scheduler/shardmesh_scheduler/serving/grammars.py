@@ -25,9 +25,18 @@ class Grammars:
         self._rank = rank
         self._ids = itertools.count(1)
         self._by_text: dict[str, _Grammar] = {}  # least recently asked for first
+        self._unsent: GrammarVocabulary | None = None
 
-    def load(self, vocabulary: GrammarVocabulary) -> None:
-        self._rank.tell(vocabulary=vocabulary)
+    def load(self, vocabulary: GrammarVocabulary, *, later: bool = False) -> None:
+        """It halts the rank for up to a second, which a recovery should not wait for."""
+        self._unsent = vocabulary
+        if not later:
+            self.send_vocabulary()
+
+    def send_vocabulary(self) -> None:
+        if self._unsent:
+            self._rank.tell(vocabulary=self._unsent)
+            self._unsent = None
 
     def order(self, request: Request, running: Collection[Request]) -> bool:
         """Have the request's grammar compiled, unless the rank holds too many already."""
@@ -36,6 +45,7 @@ class Grammars:
             unused = [t for t, one in self._by_text.items() if one.is_compiled and t not in in_use]
             if len(self._by_text) - len(unused) >= MAX_GRAMMARS and not request.is_resumed:
                 return False
+            self.send_vocabulary()
             order = GrammarOrder(id=next(self._ids), text=request.grammar)
             order.dropped_ids.extend(self._by_text.pop(t).id for t in unused[:-_KEPT_UNUSED])
             self._rank.tell(grammar=order)

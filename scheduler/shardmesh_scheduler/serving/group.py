@@ -80,6 +80,7 @@ class Group:
         self.requests: dict[int, Request] = {}
         self.planner = Planner(limits)
         self.capacity = limits.kv_layout.longest(limits.kv_blocks)  # in tokens, of one sequence
+        self.speed = 1.0  # as a share of that of the cell's fastest group
         self.timings = RankTimings(ranks)
         self._traces_steps = traces_steps
         self._in_flight: deque[_SentStep] = deque()
@@ -103,7 +104,7 @@ class Group:
 
     def cost_of(self, request: Request) -> float:
         shared = self.planner.cache.shared_tokens(request.sequence, MAX_BONUS_TOKENS)
-        return len(self.requests) - prefix_bonus(shared)
+        return (len(self.requests) + 1) / self.speed - prefix_bonus(shared)
 
     def movable(self) -> list[Request]:
         """Those that have not started and could as well start elsewhere, first in line first."""
@@ -131,12 +132,12 @@ class Group:
         held = self._by_client - Counter(one.client for one in self.planner.running.values())
         return has_room(held, request.sequence.client, 1, MAX_WAITING)
 
-    def end(self, reason: str, crash: Crash | None) -> None:
+    def end(self, failure: str | None, crash: Crash | None) -> None:
         """Unconfirmed steps are dropped: an aborted collective can give wrong numbers quietly."""
         for rank in self.ranks:
             rank.on_result, rank.on_compiled = lambda *_: None, lambda _: None
         for id, request in self.requests.items():
-            interruption = Interruption(reason=reason)
+            interruption = Interruption(reason=failure or "", is_planned=failure is None)
             if crash and (sequence := self.planner.running.get(id)):
                 interruption.is_suspect, interruption.is_explained = True, crash is Crash.EXPLAINED
                 interruption.computed, interruption.planned = sequence.computed, sequence.planned

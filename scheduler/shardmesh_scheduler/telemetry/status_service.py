@@ -73,6 +73,8 @@ def _group(lifecycle: GroupLifecycle) -> pb.GroupStatus:
         epoch=members.epoch,
         state="serving" if lifecycle.group else "forming",
         phase=str(members.stage),
+        layout=lifecycle.settings.layout_flags(),
+        degraded=lifecycle.is_degraded,
         ranks=[
             _rank(index, slot, members.phase_of(slot)) for index, slot in enumerate(members.slots)
         ],

@@ -38,7 +38,8 @@ class StatusUpdates:
 def _identity(fault: Fault) -> object:
     """Pids, times, free memory and the library's words differ from one try to the next."""
     cause = re.sub(r"\d+", "", re.split(r" said: | Its stack: | NCCL warned: ", fault.message)[0])
-    return fault.code, tuple(fault.culprits), cause, re.sub(r"\d+", "", fault.fix)
+    fix = "" if fault.code == "degraded" else fault.fix  # which follows the group's way back
+    return fault.code, tuple(fault.culprits), cause, re.sub(r"\d+", "", fix)
 
 
 def _publish(fault: Fault) -> None:

@@ -38,6 +38,10 @@ class Kernels {
     return packer_.pack(type, to_eight_bits, activation, parts, order);
   }
 
+  void pack_into(int file, bool is_filled) { packer_.arena.use_file(file, is_filled); }
+  PackedMatrix map_next() { return packer_.map_next(); }
+  void seal() { packer_.arena.seal(); }
+
   NewRows matmul(const PackedMatrix& packed, const Rows& x) {
     const Matrix& matrix = own(packed);
     require(packed.takes(x.shape(1)), "x does not match the matrix");

@@ -54,26 +54,47 @@ class Packer {
     size_panels(matrix, set_.lanes);
 
     const bool has_bias = sources.front().bias || sources.back().bias;
-    const int64_t bias_bytes = has_bias * matrix.panel_count * 2 * set_.lanes * sizeof(float);
-    const int64_t order_bytes = round_up(order.size() * sizeof(int32_t), 64);
-    auto memory = arena_.take(order_bytes + bias_bytes + matrix.panel_count * matrix.panel_bytes);
-    char *const start = memory.get(), *const panels = start + order_bytes + bias_bytes;
-    std::ranges::copy(order, reinterpret_cast<int32_t*>(start));
-    matrix.order = order.empty() ? nullptr : reinterpret_cast<int32_t*>(start);
-    matrix.bias = has_bias ? reinterpret_cast<float*>(start + order_bytes) : nullptr;
-    matrix.panels = panels;
-    set_.pack(pool_, matrix, sources.data());
-    char* const end = panels + matrix.panel_count * matrix.panel_bytes;
-
-    if (const auto before = last_packed_.lock())
-      before->next = {panels, matrix.panel_count, matrix.panel_bytes, matrix.type};
-    const auto shared = std::make_shared<Matrix>(matrix);
-    last_packed_ = shared;
-    const int64_t width = order.empty() ? matrix.inputs : std::ranges::max(order) + int64_t{1};
-    return {shared, &set_, std::move(memory), end - start, width};
+    Header& header = next_header();
+    header = {.matrix = matrix,
+              .order_bytes = round_up(order.size() * sizeof(int32_t), 64),
+              .bias_bytes = has_bias * matrix.panel_count * 2 * set_.lanes * int64_t{sizeof(float)},
+              .width = order.empty() ? matrix.inputs : std::ranges::max(order) + int64_t{1}};
+    PackedMatrix packed = place(header);
+    std::ranges::copy(order, reinterpret_cast<int32_t*>(packed.memory.get()));
+    set_.pack(pool_, *packed.matrix, sources.data());
+    return packed;
   }
 
+  // The next of the matrices that another process has packed into the arena's file.
+  PackedMatrix map_next() { return place(next_header()); }
+
+  WeightArena arena;
+
  private:
+  // It lies before its matrix, whose pointers it leaves unset.
+  struct Header {
+    Matrix matrix;
+    int64_t order_bytes, bias_bytes, width;
+  };
+
+  Header& next_header() { return *reinterpret_cast<Header*>(arena.take(sizeof(Header)).get()); }
+
+  // By value, since the next region may be the end of the header's.
+  PackedMatrix place(const Header header) {
+    const auto matrix = std::make_shared<Matrix>(header.matrix);
+    const int64_t before_panels = header.order_bytes + header.bias_bytes;
+    const int64_t bytes = before_panels + matrix->panel_count * matrix->panel_bytes;
+    auto memory = arena.take(bytes);
+    char *const start = memory.get(), *const panels = start + before_panels;
+    if (header.order_bytes) matrix->order = reinterpret_cast<int32_t*>(start);
+    if (header.bias_bytes) matrix->bias = reinterpret_cast<float*>(start + header.order_bytes);
+    matrix->panels = panels;
+    if (const auto before = last_packed_.lock())
+      before->next = {panels, matrix->panel_count, matrix->panel_bytes, matrix->type};
+    last_packed_ = matrix;
+    return {matrix, &set_, std::move(memory), bytes, header.width};
+  }
+
   struct Widths {
     int weight, scale;  // in bits
   };
@@ -129,7 +150,6 @@ class Packer {
 
   const KernelSet& set_;
   ThreadPool& pool_;
-  WeightArena arena_;
   std::weak_ptr<Matrix> last_packed_;
 };
 

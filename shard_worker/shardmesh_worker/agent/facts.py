@@ -60,6 +60,17 @@ def host_facts(named_interface: str | None, *, with_gpus: bool) -> HostFacts:
     )
 
 
+def count_as_free(facts: HostFacts, device: str, kept_bytes: int, pid: int) -> None:
+    """What a device slot has kept is there for its next rank, and its own process is no rival."""
+    if device == "cpu":
+        facts.memory_available += kept_bytes
+    elif (index := int(device.partition(":")[2])) < len(facts.gpus):
+        gpu = facts.gpus[index]
+        gpu.memory_free = min(gpu.memory, gpu.memory_free + kept_bytes)
+        for own in [holder for holder in gpu.holders if holder.pid == pid]:
+            gpu.holders.remove(own)
+
+
 def _versions() -> dict[str, str]:
     versions = {"python": platform.python_version(), "linux": platform.release()}
     for package in ("shardmesh", "transformers", "triton"):

@@ -17,7 +17,6 @@ from shardmesh_models.checkpoints.tensors import dtype_of, read_checkpoint
 from shardmesh_models.errors import ModelError
 from shardmesh_models.sharding import Shard
 from shardmesh_models.specs.fallback import Fallback, Model, read_model, refusal
-from shardmesh_models.stages import stage_layers
 from shardmesh_protos.v1.hosts_pb2 import WeightsCopy
 from shardmesh_protos.v1.membership_pb2 import ModelSource, Phase
 from shardmesh_worker.agent.fallback_check import refusal_of
@@ -50,11 +49,13 @@ class ModelCopy:
 
     async def prefetch(self) -> None:
         """Download and hash while peers join. A pipeline's files depend on this host's stages."""
-        if len(self._source.stage_layers) <= 1:
-            await self.inspect([0])
+        if self._source.prefetches:
+            await self.inspect()
 
-    async def inspect(self, stages: Sequence[int], *, with_hashes: bool = True) -> WeightsCopy:
-        """Look at the files as they are now."""
+    async def inspect(
+        self, stages: Sequence[range] = (), *, with_hashes: bool = True
+    ) -> WeightsCopy:
+        """Look at the files as they are now. No `stages` stands for all layers."""
         async with self._busy:
             try:
                 model = read_model(json.loads(self._source.config_json))
@@ -70,9 +71,10 @@ class ModelCopy:
                 if with_hashes:
                     await self._add_hashes(copy, sizes)
                 if self._draft:
-                    if (draft := await self._draft.inspect([0], with_hashes=False)).error:
+                    if (draft := await self._draft.inspect(with_hashes=False)).error:
                         return draft
                     copy.draft_folder = draft.folder
+                    copy.identity += draft.identity
                 return copy
             except ModelError as error:
                 return WeightsCopy(error=str(error))
@@ -81,7 +83,7 @@ class ModelCopy:
             finally:
                 self._report(Phase(name="starting"))
 
-    async def _fetch(self, model: Model, stages: Sequence[int]) -> tuple[Path, list[str]]:
+    async def _fetch(self, model: Model, stages: Sequence[range]) -> tuple[Path, list[str]]:
         """The folder, and the files that these stages read if those are not all."""
         name, commit = self._source.location, self._source.commit
         if self._local or not commit:
@@ -97,11 +99,11 @@ class ModelCopy:
                 folder = sources.download_weights(name, commit, [index], lambda _: None)
                 files = every_file = weight_files(folder, [index])
                 if not isinstance(model, Fallback):
-                    counts = self._source.stage_layers or [len(model.layers)]
-                    layers = stage_layers(model, len(counts), counts)
+                    whole = range(len(model.layers))
                     # Ranks may be asked for the MTP head, but never in a pipeline.
-                    widest = model.served_with(mtp=len(counts) == 1 and bool(model.stored_mtp))
-                    shards = (Shard(widest, 0, 1, layers[stage]) for stage in stages)
+                    has_mtp = bool(model.stored_mtp) and whole in (stages or [whole])
+                    widest = model.served_with(mtp=has_mtp)
+                    shards = (Shard(widest, 0, 1, layers) for layers in stages or [whole])
                     # If the index has none of their tensors, the check says what is missing.
                     files = files_read_by(shards, folder / index) or every_file
             folder = sources.download_weights(name, commit, files, self._advance)

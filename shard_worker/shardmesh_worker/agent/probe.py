@@ -7,6 +7,7 @@ import asyncio
 import contextlib
 import secrets
 import socket
+import sys
 import time
 from collections.abc import AsyncIterator, Iterable
 
@@ -20,7 +21,7 @@ _NONCE_BYTES = 16
 _LENGTH_BYTES = 4
 _LARGE_BYTES = 2**17  # over any MTU
 _MEASURED_BYTES = 2**24
-_TCP_OPTIONS_OFFSET, _TIMESTAMPS = 5, 1  # in struct tcp_info
+_TCP_OPTIONS_OFFSET, _TIMESTAMPS, _MIN_RTT_OFFSET = 5, 1, 148  # in struct tcp_info
 _ZEROS = memoryview(bytes(2**20))
 
 
@@ -95,6 +96,10 @@ class _Connection:
         ip = 40 if self.socket.family == socket.AF_INET6 else 20
         return ip + (32 if facts[_TCP_OPTIONS_OFFSET] & _TIMESTAMPS else 20)
 
+    def wire_seconds(self) -> float:
+        facts = self.socket.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _MIN_RTT_OFFSET + 4)
+        return int.from_bytes(facts[_MIN_RTT_OFFSET:], sys.byteorder) / 1e6
+
     async def _exchange(self, parts: list[bytes | memoryview], seconds: float) -> float:
         loop, started = asyncio.get_running_loop(), time.perf_counter()
         async with asyncio.timeout(seconds):
@@ -129,6 +134,7 @@ async def dial(
         async with _connected(target, connect_seconds) as connection:
             trips = [await connection.carry(_LENGTH_BYTES) for _ in range(5)]
             result.round_trip_seconds = min(trips)
+            result.wire_seconds = min(connection.wire_seconds(), *trips)
             try:
                 await connection.carry(_LARGE_BYTES)
             except TimeoutError:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import logging
 import os
 import secrets
@@ -28,10 +29,11 @@ from shardmesh_protos.v1.membership_pb2_grpc import MembershipStub
 from shardmesh_protos.v1.questions_pb2 import Answer, Nothing, Question
 from shardmesh_worker.agent import probe
 from shardmesh_worker.agent.device_slot import DeviceSlot
-from shardmesh_worker.agent.facts import host_facts, host_warnings
+from shardmesh_worker.agent.facts import count_as_free, host_facts, host_warnings
 from shardmesh_worker.agent.metrics import WorkerMetrics
 from shardmesh_worker.agent.model_copy import ModelCopy
-from shardmesh_worker.agent.rank_process import RankSpec
+from shardmesh_worker.agent.rank_process import RankSpec, rank_environment
+from shardmesh_worker.agent.standby import Standby, later_imports
 from shardmesh_worker.resources import cpu_domain
 
 _log = logging.getLogger(__name__)
@@ -62,27 +64,43 @@ class DoctorFinished(Exception):
 
 
 async def run_agent(settings: WorkerSettings, metrics_address: Address | None = None) -> None:
-    source, metrics = source_digests(), WorkerMetrics(settings.devices)
-    async with serving_metrics(metrics_address, metrics.page):
-        await stay_connected(
-            settings.scheduler, lambda to: _Membership(settings, source, metrics).run(to)
-        )
+    async with _worker(settings) as worker, serving_metrics(metrics_address, worker.metrics.page):
+        await stay_connected(settings.scheduler, lambda to: _Membership(worker).run(to))
 
 
 async def join_once(settings: WorkerSettings, channel: grpc.aio.Channel) -> None:
-    membership = _Membership(settings, source_digests(), WorkerMetrics(settings.devices))
-    await until_lost(settings.scheduler, membership.run(channel))
+    async with _worker(settings) as worker:
+        await until_lost(settings.scheduler, _Membership(worker).run(channel))
+
+
+class _Worker:
+    """What outlasts a scheduler."""
+
+    def __init__(self, settings: WorkerSettings) -> None:
+        self.settings = settings
+        self.source = source_digests()
+        self.metrics = WorkerMetrics(settings.devices)
+        self.standby = Standby(rank_environment())
+        self.slots = [DeviceSlot(settings.token, self.standby) for _ in settings.devices]
+        self.served_key = ""
+
+
+@contextlib.asynccontextmanager
+async def _worker(settings: WorkerSettings) -> AsyncIterator[_Worker]:
+    worker = _Worker(settings)
+    try:
+        yield worker
+    finally:
+        await together(worker.standby.close(), *(slot.close() for slot in worker.slots))
 
 
 class _Membership:
     """One stream to the scheduler. Ranks end with it, since their groups do."""
 
-    def __init__(
-        self, settings: WorkerSettings, source: dict[str, str], metrics: WorkerMetrics
-    ) -> None:
-        self._settings = settings
-        self._metrics = metrics
-        self._source = source
+    def __init__(self, worker: _Worker) -> None:
+        self._worker = worker
+        self._settings, self._metrics, self._source = worker.settings, worker.metrics, worker.source
+        self._cell_key = ""
         self._id = secrets.token_hex(8)
         self._outbox: Mailbox[pb.JoinAgentRequest] = Mailbox()
         self._listeners = probe.Listeners()
@@ -96,13 +114,14 @@ class _Membership:
         self._send(hello=hello)
         self._spawn(self._outbox.forward(lambda message: send(call, message)))
         self._spawn(self._beat())
-        listening = self._spawn(self._listen(aiter(call)))
+        listening, is_leaving = self._spawn(self._listen(aiter(call))), False
         try:
             await asyncio.wait([listening, self._failure], return_when=asyncio.FIRST_COMPLETED)
             if self._failure.done():
                 self._failure.result()
             listening.result()
         except (asyncio.CancelledError, Reinstalled, DoctorFinished):
+            is_leaving = True
             self._send(goodbye=Nothing())
             await asyncio.wait([self._spawn(call.code())], timeout=_GOODBYE_SECONDS)
             raise
@@ -114,6 +133,10 @@ class _Membership:
             await asyncio.gather(*self._tasks, return_exceptions=True)
             if self._failure.done():
                 self._failure.exception()  # or asyncio would log it
+            if not is_leaving:
+                await together(*(slot.vacate() for slot in self._slots))
+            if any(slot.has_served for slot in self._slots):
+                self._worker.served_key = self._cell_key
 
     async def _hello(self) -> pb.AgentHello:
         settings, facts = self._settings, await self._facts()
@@ -132,6 +155,7 @@ class _Membership:
             dialled=str(settings.scheduler),
             is_doctor=settings.is_doctor,
             resource=configured_resource(),
+            served_key=self._worker.served_key,
         )
 
     async def _listen(self, messages: AsyncIterator[pb.JoinAgentResponse]) -> None:
@@ -142,8 +166,11 @@ class _Membership:
                 case "question":
                     self._spawn(self._answer(message.question))
                 case "restart":
-                    self._metrics.restarts[message.restart.slot] += 1
-                    self._slots[message.restart.slot].restart(message.restart.generation)
+                    order = message.restart
+                    self._metrics.restarts[order.slot] += 1
+                    self._slots[order.slot].restart(order.generation, may_reuse=order.may_reuse)
+                case "drop_weights":
+                    self._slots[message.drop_weights].drop_weights()
                 case "diagnosis":
                     _log.warning("%s", sentence(message.diagnosis))
                 case "checkup":
@@ -164,15 +191,17 @@ class _Membership:
         if not settings.is_doctor:
             _log.info("Starting ranks on %s", ", ".join(settings.devices))
         target = await in_background(settings.scheduler.target)
-        for index, device in enumerate(settings.devices):
+        self._cell_key = welcome.cell_key
+        self._slots += self._worker.slots
+        for index, (slot, device) in enumerate(zip(self._slots, settings.devices, strict=True)):
             spec = RankSpec(target, self._id, index, 0, device, settings.threads)
-            self._slots.append(
-                DeviceSlot(spec, settings.token, lambda state: self._send(rank=state))
-            )
-            self._spawn(self._slots[-1].run())
+            self._spawn(slot.run(spec, lambda state: self._send(rank=state)))
         self._copy = ModelCopy(welcome.model, settings.local_model, lambda p: self._send(phase=p))
         if welcome.HasField("model"):
             self._spawn(self._copy.prefetch())
+            # On a GPU, a library that opened CUDA as it is imported would spoil every fork.
+            if settings.devices[0] == "cpu":
+                self._worker.standby.modules = later_imports(welcome.model)
 
     async def _answer(self, question: Question) -> None:
         answer = Answer(id=question.id)
@@ -181,7 +210,8 @@ class _Membership:
                 await together(*(slot.settled() for slot in self._slots))
                 answer.facts.CopyFrom(await self._facts())
             case "weights":
-                answer.weights.CopyFrom(await self._copy.inspect(question.weights.stages))
+                stages = [range(one.start, one.stop) for one in question.weights.stages]
+                answer.weights.CopyFrom(await self._copy.inspect(stages))
             case "listen":
                 ips = [target.ip for target in question.listen.targets]
                 answer.targets.extend(await self._listeners.open(ips))
@@ -190,8 +220,12 @@ class _Membership:
                 dials = (probe.dial(target, *times) for target in question.dial.targets)
                 answer.probes.extend(await together(*dials))
             case "ranks":
-                slots = [self._slots[index] for index in question.ranks.slots]
-                states = (slot.state(with_stack=question.ranks.with_stacks) for slot in slots)
+                asked = question.ranks
+                details = {
+                    "with_stack": asked.with_stacks,
+                    "with_connections": asked.with_connections,
+                }
+                states = (self._slots[index].state(**details) for index in asked.slots)
                 answer.ranks.extend(await together(*states))
             case "metrics":
                 answer.metrics = exposition(self._metrics.own())
@@ -200,7 +234,14 @@ class _Membership:
     async def _facts(self) -> HostFacts:
         settings = self._settings
         with_gpus = settings.is_doctor or settings.devices[0] != "cpu"
-        return await in_background(lambda: host_facts(settings.interface, with_gpus=with_gpus))
+        facts = await in_background(lambda: host_facts(settings.interface, with_gpus=with_gpus))
+        self._worker.standby.expect((dict(facts.source), dict(facts.versions)))
+        for index, slot in enumerate(self._worker.slots):
+            state = slot.state_now()
+            count_as_free(
+                facts, settings.devices[index], slot.kept_bytes, state.pid if state else 0
+            )
+        return facts
 
     async def _beat(self) -> None:
         while True:

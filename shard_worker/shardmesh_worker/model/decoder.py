@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from shardmesh_models.pieces import outer_pieces
-from shardmesh_models.sharding import StateHeads, split
+from shardmesh_models.sharding import StateHeads
 from shardmesh_models.specs.attention import CachedLayer
 from shardmesh_worker.backends.interface import Backend, Ids, Linear, Rows
 from shardmesh_worker.distributed.collectives import Group
@@ -68,7 +68,7 @@ class Decoder(Generic[Rows]):
             self._final_norm: Callable[[Rows, Rows], Rows] = backend.add_norm(
                 reader.norm(pieces["final_norm"])
             )
-        self._widths = [len(split(model.head_outputs, shard.size, r)) for r in range(shard.size)]
+        self._widths = [len(one.part(model.head_outputs)) for one in shard.whole_stage]
 
     @property
     def cross_layers(self) -> list[CrossAttention[Rows]]:

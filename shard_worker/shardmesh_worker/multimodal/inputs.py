@@ -52,6 +52,9 @@ class TileEncoding:
             row += span.length
         return MultimodalInputs(embeddings)
 
+    def forget(self) -> None:
+        self._features.cache_clear()
+
     def _encode(self, data: bytes, tile: int) -> Tensor:
         return self._encoder.features(self._tiles(data)[tile])
 
@@ -67,6 +70,9 @@ class GridEncoding:
         self._last_layer = len(decoder.shard.model.layers) - 1
         self._latest: tuple[bytes, Tensor] | None = None  # another answer may need its end again
         self.working_bytes = encoder.working_bytes
+
+    def forget(self) -> None:
+        self._latest = None
 
     def inputs(
         self, sequences: list[Sequence], spans: list[SequenceSpan], peers: Peers
@@ -126,6 +132,9 @@ class CrossEncoding:
                 )
             row += span.length
         return MultimodalInputs(cross_rows=parts)
+
+    def forget(self) -> None:
+        self._latest = None
 
     def _encode(self, data: bytes) -> ImageKv:
         if not (encoded := self._encoded.get(data)):

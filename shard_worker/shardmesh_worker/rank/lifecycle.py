@@ -15,29 +15,33 @@ from shardmesh_worker.distributed.collectives import SingleRank, TorchGroup
 from shardmesh_worker.distributed.rendezvous import open_store
 from shardmesh_worker.distributed.stage import Stage
 from shardmesh_worker.distributed.stopwatch import Stopwatch
+from shardmesh_worker.kept_weights import KeptWeights
 from shardmesh_worker.progress import Activity, Progress
 from shardmesh_worker.rank import gpu_access
 from shardmesh_worker.rank.kv_budget import explaining_out_of_memory
 from shardmesh_worker.rank.link import SchedulerLink
 from shardmesh_worker.rank.preparation import Preparation
+from shardmesh_worker.rank.retained import Retained
+from shardmesh_worker.rank.reuse import ReusedProcess
 from shardmesh_worker.rank.serving import serve_steps
+from shardmesh_worker.rank.speed import measure_speed
+from shardmesh_worker.resources import rank_threads
+
+
+def run_process(spec: RankSpec, progress: Progress, weights: int, orders: int) -> None:
+    if spec.device == "cpu":
+        run_rank(spec, progress, SchedulerLink(spec.scheduler), Retained(KeptWeights(weights)))
+    else:
+        ReusedProcess(spec, progress, orders).run(run_rank)
 
 
 @torch.inference_mode()
-def run_rank(spec: RankSpec, progress: Progress) -> None:
+def run_rank(spec: RankSpec, progress: Progress, link: SchedulerLink, retained: Retained) -> None:
     device = torch.device(spec.device)
-    link = SchedulerLink(spec.scheduler)
-    nccl = gpu_access.nccl_version() if device.type == "cuda" else ""
-    link.send(
-        hello=pb.RankHello(
-            agent_id=spec.agent_id, slot=spec.slot, generation=spec.generation, nccl=nccl
-        )
-    )
-    progress.advance(Activity.IDLE)
-    if (first := link.receive()) is None:
+    if (place := _await_assignment(spec, progress, link, retained)) is None:
         return
-    place = first.assignment
     os.environ.update(place.environment)  # NCCL reads them when it is first used
+    retained.environment |= place.environment
     progress.allow_connecting(place.connect_seconds)
     stopwatch = Stopwatch(device)
     stage = _connect(place, device, link, progress, stopwatch)
@@ -56,11 +60,37 @@ def run_rank(spec: RankSpec, progress: Progress) -> None:
 
     progress.advance(Activity.LOADING)
     with explaining_out_of_memory(place):
-        if (runner := Preparation(spec, place, stage, link, progress).run(second.load)) is None:
+        preparation = Preparation(spec, place, stage, link, progress, retained)
+        if (runner := preparation.run(second.load)) is None:
             return
     gc.freeze()  # or a full collection would walk all of torch's objects in the middle of a step
     progress.mark_serving()
     serve_steps(runner, link, progress, stopwatch)
+
+
+def _await_assignment(
+    spec: RankSpec, progress: Progress, link: SchedulerLink, retained: Retained
+) -> pb.Assignment | None:
+    device = torch.device(spec.device)
+    hello = pb.RankHello(
+        agent_id=spec.agent_id,
+        slot=spec.slot,
+        generation=spec.generation,
+        nccl=gpu_access.nccl_version() if device.type == "cuda" else "",
+        fixed_environment=retained.environment,
+    )
+    link.send(hello=hello)
+    progress.advance(Activity.IDLE)
+    while (message := link.receive()) and message.HasField("measure_speed"):
+        if device.type == "cuda":
+            gpu_access.claim(device)
+        asked = message.measure_speed
+        threads = rank_threads(spec.threads, asked.cpu_sharers)
+        speed = measure_speed(asked.backend, device, threads, progress)
+        torch.cuda.empty_cache()
+        link.send(speed=speed)
+        progress.advance(Activity.IDLE)
+    return message.assignment if message else None
 
 
 def _connect(

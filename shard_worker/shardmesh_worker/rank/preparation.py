@@ -25,8 +25,9 @@ from shardmesh_worker.rank.gpu_memory import GpuMemory
 from shardmesh_worker.rank.kv_budget import CacheSize, cache_size
 from shardmesh_worker.rank.link import SchedulerLink
 from shardmesh_worker.rank.loading import Loaded, Loader
+from shardmesh_worker.rank.retained import Retained
 from shardmesh_worker.rank.speculation_setup import SpeculationSetup
-from shardmesh_worker.resources import usable_cores
+from shardmesh_worker.resources import rank_threads
 from shardmesh_worker.runner.executor import EagerExecutor
 from shardmesh_worker.runner.graph_executor import GraphExecutor
 from shardmesh_worker.runner.graphs import leave_default_stream
@@ -48,16 +49,20 @@ class Preparation:
         stage: Stage,
         link: SchedulerLink,
         progress: Progress,
+        retained: Retained | None = None,
     ) -> None:
         settings = place.settings
+        self._retained = retained = retained or Retained()
         self._place = place
         self._stage = stage
         self._link = link
         self._progress = progress
         self._name = f"Rank {place.rank} of {place.group_id}"
         self._device = torch.device(spec.device)
-        self._threads = spec.threads or max(1, usable_cores() // place.cpu_sharers)
-        self._memory = GpuMemory(self._device) if self._device.type == "cuda" else None
+        self._threads = rank_threads(spec.threads, place.cpu_sharers)
+        if self._device.type == "cuda":  # weights that were kept must still count as taken
+            retained.memory = retained.memory or GpuMemory(self._device)
+        self._memory = retained.memory
         self._fits_graphs = True
         self._limits = StepLimits.of(settings)
         self._layout = KvLayout.of_windows(settings.kv_windows, settings.max_length)
@@ -103,6 +108,7 @@ class Preparation:
             transport=self._stage.transport,
             threads=self._threads,
             diagnoses=diagnoses,
+            weight_bytes=loaded.weight_bytes,
         )
         self._link.send(ready=ready)
         return runner
@@ -117,11 +123,14 @@ class Preparation:
 
         if self._place.settings.dummy_weights:
             _log.warning("%s has random weights, so its answers mean nothing.", self._name)
-        loader = Loader(self._place, self._stage, self._device, self._threads, self._progress)
+        loader = Loader(
+            self._place, self._stage, self._device, self._threads, self._progress, self._retained
+        )
         loaded = loader.load(weights, report)
+        what = "the kept weights" if loaded.was_kept else f"{loaded.weight_bytes / 1e6:.0f} MB"
         _log.info(
-            "%s loaded %.0f MB in %.1f s: %s back end, %d thread(s), collectives: %s",
-            *(self._name, loaded.weight_bytes / 1e6, time.monotonic() - started),
+            "%s loaded %s in %.1f s: %s back end, %d thread(s), collectives: %s",
+            *(self._name, what, time.monotonic() - started),
             *(loaded.model.backend.name, self._threads, self._stage.transport),
         )
         return loaded

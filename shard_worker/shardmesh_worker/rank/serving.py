@@ -29,12 +29,14 @@ def serve_steps(
 
     # A GPU that waits for a peer looks like one that is stuck, so it gets the longer deadline.
     reporter = _Reporter(link, progress, has_peers=runner.stage.everyone.size > 1)
-    for step in steps:
-        reporter.expect()
-        stopwatch.start()
-        with reporter.launching(step):
-            awaited = runner.launch(step)
-        reporter.add(awaited, stopwatch.stop())
+    with contextlib.closing(reporter):
+        for step in steps:
+            reporter.expect()
+            stopwatch.start()
+            with reporter.launching(step):
+                awaited = runner.launch(step)
+            reporter.add(awaited, stopwatch.stop())
+    reporter.wait()
     if reporter.failure:
         raise reporter.failure
 
@@ -58,10 +60,18 @@ class _Reporter:
         self._progress = progress
         self._waiting = Activity.WAITING_FOR_PEERS if has_peers else Activity.COMPUTING
         # Holds no more than the steps that the scheduler has in flight.
-        self._results: queue.SimpleQueue[Callable[[], StepResult]] = queue.SimpleQueue()
+        self._results: queue.SimpleQueue[Callable[[], StepResult] | None] = queue.SimpleQueue()
         self._unreported = 0
         self._lock = threading.Lock()
-        threading.Thread(target=self._report, daemon=True).start()
+        self._thread = threading.Thread(target=self._report, daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        self._results.put(None)
+
+    def wait(self) -> None:
+        """Once it is closed. If the GPU is stuck, the agent ends this."""
+        self._thread.join()
 
     def expect(self) -> None:
         with self._lock:
@@ -82,8 +92,8 @@ class _Reporter:
 
     def _report(self) -> None:
         try:
-            while True:
-                self._link.send(result=self._results.get()())
+            for result in iter(self._results.get, None):
+                self._link.send(result=result())
                 with self._lock:
                     self._unreported -= 1
                     self._progress.advance(self._waiting if self._unreported else Activity.IDLE)

@@ -30,7 +30,7 @@ class Grammars:
         self._masking = ThreadPoolExecutor(_MASK_THREADS)
 
     def load(self, vocabulary: GrammarVocabulary) -> None:
-        """It halts the steps for up to a second, so it comes at the group's start.
+        """It halts the steps for up to a second, so the scheduler picks the moment.
 
         A failure stays in the future: the router refuses every grammar for such a tokenizer.
         """

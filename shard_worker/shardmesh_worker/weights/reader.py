@@ -55,6 +55,7 @@ class WeightReader(abc.ABC):
         """`report` gets the share of the weights that is done, before each tensor."""
         self.dtype: torch.dtype = getattr(torch, dtype)
         self.bytes_read = 0
+        self.skips_matrices = False  # the back end has them packed already
         self.shard, self.model = shard, shard.model
         self.shapes = shapes
         self._report = report
@@ -125,6 +126,8 @@ class WeightReader(abc.ABC):
     ) -> Weights:
         """`rows` and `columns` are those of `neurons`, in place of the piece's own."""
         self._count(piece)
+        if self.skips_matrices:
+            return Weights(Dense(torch.empty(0, 0)))
         rows = _rows(piece) if rows is None else rows
         matrix = self.format_of(piece).load(self, piece, rows, columns)
         self.bytes_read += matrix.nbytes

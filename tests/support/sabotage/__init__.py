@@ -5,6 +5,19 @@ import os
 from pathlib import Path
 
 GIB = 2**30
+# `constants` with which a mesh notices faults, shrinks and grows back within about a second.
+HURRIED = {
+    "shardmesh_common.network.dialling": {"_REDIAL_SECONDS": 0.1},
+    "shardmesh_scheduler.resharding.policy": {"GRACE_SECONDS": 0.4, "_RETRY_SECONDS": 0.3},
+    "shardmesh_scheduler.resharding.auto": {"_SETTLE_SECONDS": 0.4},
+    "shardmesh_scheduler.membership.flapping": {"_HOLD_SECONDS": [0.2]},
+    "shardmesh_scheduler.bring_up.lifecycle": {"_SHORT_LIFE_SECONDS": 0, "_RECHECK_SECONDS": 0.3},
+    "shardmesh_scheduler.bring_up.group_members": {"_ANSWER_SECONDS": 0.75},
+    "shardmesh_scheduler.bring_up.network.probing": {"_CONNECT_SECONDS": [0.2, 0.3]},
+    "shardmesh_scheduler.bring_up.network.stalls": {"_CONNECTIONS_AFTER_SECONDS": 0.2},
+    "shardmesh_worker.agent.rank_process": {"_STOPPED_SECONDS": 0.3, "_POLL_SECONDS": 0.2},
+    "shardmesh_worker.agent.process_inspection": {"_TRIES": 2},
+}
 
 
 class Sabotage:

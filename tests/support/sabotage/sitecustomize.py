@@ -9,14 +9,18 @@ trial      "stall" or "wrong": what all-reduces do, unless the variable `cure` h
 capture    "stall" or "crash": what graph capture does, unless it has been given up
 load       "slow", "stall", "crash" or "out-of-memory": how rank 1 loads
 memory     the bytes that rank 1 finds free once it has loaded
+host_memory the bytes that an agent finds free
 poison     a token. A rank aborts at a step that admits a prompt which starts with three of it.
 slow_steps each step takes twice the `step_deadline`, and advances all the while
 delay      each step waits these seconds before it runs, so that endless streams cost little
 pace       each step takes these seconds and computes nothing. Its tokens are all 100.
+asleep     a token. A rank sleeps at a step that admits a prompt which starts with it.
+constants  new values, by module and name, for the scheduler and for agents
 """
 
 import dataclasses
 import functools
+import importlib
 import json
 import os
 import sys
@@ -63,12 +67,26 @@ def fake_nvml():
     devices.torch_versions = lambda: real() | {"cuda": "13.0"}
 
 
-def sabotage_agent():
+def change_constants(package):
     import shardmesh_cli  # noqa: F401 (it sets variables for gRPC)
+
+    for name, values in orders().get("constants", {}).items():
+        if name.startswith((package, "shardmesh_common")):
+            module = importlib.import_module(name)
+            assert values.keys() <= vars(module).keys(), name
+            vars(module).update(values)
+
+
+def sabotage_agent():
+    change_constants("shardmesh_worker")
     from shardmesh_worker.progress import STALL_SECONDS, STEP_STALL_SECONDS, Activity
 
     if "gpus" in orders():
         fake_nvml()
+    if free := orders().get("host_memory"):
+        from shardmesh_worker.agent import facts
+
+        facts.available_memory = lambda: free
     if seconds := orders().get("deadline"):
         STALL_SECONDS.update(dict.fromkeys(STALL_SECONDS.keys() - {Activity.IMPORTING}, seconds))
     if seconds := orders().get("step_deadline"):
@@ -145,11 +163,18 @@ def sabotage_rank():
         runner = prepare(self, weights)
         if "poison" in orders():
             runner.launch = functools.partial(run_badly, runner.launch, progress)
+        if "asleep" in orders():
+            runner.launch = functools.partial(fall_asleep, runner.launch)
         if seconds := orders().get("delay"):
             runner.launch = functools.partial(run_late, runner.launch, seconds)
         if seconds := orders().get("pace"):
             runner.launch = functools.partial(only_wait, seconds, {}, stage.samples)
         return runner
+
+    def fall_asleep(run, step):
+        if any(one.token_ids[0] == orders()["asleep"] for one in step.admissions):
+            stand_still()
+        return run(step)
 
     def run_late(run, seconds, step):
         time.sleep(seconds)
@@ -184,8 +209,8 @@ def sabotage_rank():
         return run(step)
 
     if "kernels" not in orders():
-        lifecycle.run_rank = lambda spec, progress: run_rank(
-            dataclasses.replace(spec, device="cpu"), progress
+        lifecycle.run_rank = lambda spec, *others: run_rank(
+            dataclasses.replace(spec, device="cpu"), *others
         )
     lifecycle._connect, Preparation.run = connect_badly, prepare_badly
 
@@ -197,3 +222,5 @@ if "shardmesh_worker.rank" in sys.orig_argv:
         sabotage_rank()
 elif {"worker", "doctor", "plan"} & {*sys.orig_argv}:
     sabotage_agent()
+elif "scheduler" in sys.orig_argv:
+    change_constants("shardmesh_scheduler")

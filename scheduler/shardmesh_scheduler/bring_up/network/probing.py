@@ -1,10 +1,10 @@
 """Has every host dial every address of every other, since gloo may dial in either direction."""
 
-import asyncio
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from shardmesh_common.tasks import forever, together
+from shardmesh_common.tasks import together
 from shardmesh_protos.v1 import membership_pb2 as pb
 from shardmesh_protos.v1.hosts_pb2 import (
     PROBE_OUTCOME_NO_ROUTE,
@@ -15,18 +15,16 @@ from shardmesh_protos.v1.hosts_pb2 import (
     ProbeTarget,
 )
 from shardmesh_protos.v1.questions_pb2 import DialQuestion, ProbeTargets
-from shardmesh_scheduler.bring_up.fault import Failed, require_none
-from shardmesh_scheduler.bring_up.group_members import GroupMembers
+from shardmesh_scheduler.bring_up.fault import Failed, Fault, require_none
 from shardmesh_scheduler.bring_up.network import faults, interfaces
+from shardmesh_scheduler.layout.hardware import measured_link
 from shardmesh_scheduler.membership.members import Agent
-from shardmesh_scheduler.serving.group import Group
 
 # An interface that leads nowhere must not delay a healthy start, so the first round is brief.
 # The second leaves time for a lost SYN to be sent again, and for ARP to give up.
 _CONNECT_SECONDS = (0.5, 3.5)
 _MEASURE_SECONDS = 0.5
-_POLL_SECONDS = 1
-_SUSPICIOUS_SECONDS = 4
+_SURVEY_SECONDS = 0.1
 _NO_PORT = ProbeResult(outcome=PROBE_OUTCOME_NO_ROUTE)  # for an address that could not be bound
 
 
@@ -54,6 +52,8 @@ async def probe(agents: Sequence[Agent], kind: str) -> dict[Agent, Endpoint]:
             break
     if not chosen:
         raise Failed(*faults.explain(agents, offered, probes, kind))
+    for pair in itertools.combinations(range(len(agents)), 2):
+        _record_link(agents, pair, [chosen[index] for index in pair], probes)
     endpoints = {}
     for index, (agent, interface) in enumerate(zip(agents, chosen, strict=True)):
         passed = interfaces.reached(index, offered[index], probes)
@@ -62,23 +62,50 @@ async def probe(agents: Sequence[Agent], kind: str) -> dict[Agent, Endpoint]:
     return endpoints
 
 
-async def watch(members: GroupMembers, group: Group, endpoints: dict[Agent, Endpoint]) -> None:
-    """Raise Failed if a link is cut between ranks only. They would wait for over a minute.
+async def survey(agents: Sequence[Agent], kind: str) -> list[Fault]:
+    """Record the link of each pair of hosts, and say which pairs have none."""
+    offered = [interfaces.offers(agent.facts, kind, is_alone=False) for agent in agents]
+    for seconds in _CONNECT_SECONDS:
+        probes, found = await _dial_all(agents, offered, seconds, _SURVEY_SECONDS), []
+        for pair in itertools.combinations(range(len(agents)), 2):
+            if not spans_hosts(both := [agents[index] for index in pair]):
+                continue
+            offers = [offered[index] for index in pair]
+            own = {
+                (pair.index(source), pair.index(target), ip): result
+                for source, target in (pair, pair[::-1])
+                for ip in (one.ip for one in offered[target])
+                if (result := probes.get((source, target, ip)))
+            }
+            chosen = interfaces.choose([one.facts for one in both], offers, own)
+            _record_link(both, (0, 1), chosen, own)
+            if not chosen:
+                empty = [one for one, offer in zip(both, offers, strict=True) if not offer]
+                unable = [faults.nothing_offered(one, kind) for one in empty]
+                found += unable or faults.explain(both, offers, own, kind)
+        if not found:
+            break
+    return found
 
-    A slow rank or a slow link passes the probe, and is left alone.
-    """
-    if not spans_hosts(members.agents):
-        await forever()
-    while True:
-        awaited = group.awaited_step
-        await asyncio.sleep(_POLL_SECONDS)
-        if awaited and awaited == group.awaited_step:
-            quiet = [one.state.quiet_seconds for one in await members.examine(with_stacks=False)]
-            if min(quiet) > _SUSPICIOUS_SECONDS:
-                await _confirm(endpoints, members.kind)
+
+def _record_link(
+    agents: Sequence[Agent],
+    pair: tuple[int, int],
+    chosen: Sequence[Interface] | None,
+    probes: interfaces.Probes,
+) -> None:
+    """The first good measurement stands, since later ones compete with serving."""
+    one, other = (agents[index] for index in pair)
+    if not spans_hosts([one, other]) or (chosen and one.links.get(other.facts.network_id)):
+        return
+    link = None
+    if chosen:
+        results = probes[*pair, chosen[1].ip], probes[pair[1], pair[0], chosen[0].ip]
+        link = measured_link([one.facts, other.facts], chosen, results)
+    one.links[other.facts.network_id] = other.links[one.facts.network_id] = link
 
 
-async def _confirm(endpoints: dict[Agent, Endpoint], kind: str) -> None:
+async def confirm(endpoints: dict[Agent, Endpoint], kind: str) -> None:
     """Raise Failed if the interfaces that are in use no longer connect their hosts."""
     agents, offered = list(endpoints), [[one.interface] for one in endpoints.values()]
     probes = await _dial_all(agents, offered, _CONNECT_SECONDS[-1])
@@ -112,7 +139,10 @@ async def _listen(agent: Agent, offered: Sequence[Interface]) -> Sequence[ProbeT
 
 
 async def _dial_all(
-    agents: Sequence[Agent], offered: Sequence[Sequence[Interface]], seconds: float
+    agents: Sequence[Agent],
+    offered: Sequence[Sequence[Interface]],
+    seconds: float,
+    measure: float = 0,
 ) -> interfaces.Probes:
     ports = await together(*map(_listen, agents, offered))
     probes = {}
@@ -124,7 +154,9 @@ async def _dial_all(
             for interface in offered[peer]:
                 probes[source, peer, interface.ip] = _NO_PORT
         targets = [(peer, port) for peer in peers for port in ports[peer]]
-        question = DialQuestion(targets=[port for _, port in targets], connect_seconds=seconds)
+        question = DialQuestion(
+            targets=[port for _, port in targets], connect_seconds=seconds, measure_seconds=measure
+        )
         answer = await agents[source].ask(dial=question)
         for (peer, port), result in zip(targets, answer.probes, strict=True):
             probes[source, peer, port.ip] = result

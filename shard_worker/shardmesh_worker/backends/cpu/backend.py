@@ -1,7 +1,9 @@
 """The CPU back end's operations, each of which is one call of a kernel."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -12,6 +14,7 @@ from shardmesh_models.sharding import Heads, LatentHeads, StateHeads
 from shardmesh_models.specs.attention import Attention
 from shardmesh_models.specs.ffns import Activation, MoeSpec
 from shardmesh_worker import _kernels
+from shardmesh_worker.agent.hashes import stamp
 from shardmesh_worker.backends.cpu.caches import (
     Blocks,
     CpuAttention,
@@ -20,8 +23,9 @@ from shardmesh_worker.backends.cpu.caches import (
     untouched_blocks,
 )
 from shardmesh_worker.backends.cpu.moe import CpuMoe
-from shardmesh_worker.backends.cpu.packing import WEIGHT_FORMATS, floats, pack
+from shardmesh_worker.backends.cpu.packing import WEIGHT_FORMATS, Pack, floats, pack
 from shardmesh_worker.backends.interface import Capabilities, Draw, Floats, Ids, Mlp, Norm, Router
+from shardmesh_worker.kept_weights import KeptWeights
 from shardmesh_worker.sampling.host_sampler import HostSampler
 from shardmesh_worker.weights.matrix import Dense, Weights
 
@@ -38,21 +42,37 @@ class CpuBackend:
         instruction_set = instruction_set or _kernels.instruction_sets()[0]
         self.name = f"cpu ({instruction_set})"
         self._kernels = _kernels.Kernels(instruction_set, threads)
+        self._pack: Pack = functools.partial(pack, self._kernels)
+
+    @contextlib.contextmanager
+    def packing_into(self, file: KeptWeights, key: bytes) -> Iterator[bool]:
+        """Says whether the file has these matrices already. If so, those given are ignored."""
+        # The file has the kernels' own structures, which another build may lay out otherwise.
+        key += f"{self.name} {stamp(Path(_kernels.__file__))}".encode()
+        is_filled = file.holds(key)
+        if is_filled:
+            self._pack = lambda *_: self._kernels.map_next()
+        else:
+            file.clear()
+        self._kernels.pack_into(file.descriptor, is_filled)
+        yield is_filled
+        self._kernels.seal()
+        file.label(key)
 
     def linear(self, weights: Weights) -> "_Linear":
-        return _Linear(self._kernels, pack(self._kernels, weights))
+        return _Linear(self._kernels, self._pack(weights))
 
     def gated_linear(self, gate: Weights, up: Weights | None, activation: Activation) -> "_Linear":
-        return _Linear(self._kernels, pack(self._kernels, gate, up, activation))
+        return _Linear(self._kernels, self._pack(gate, up, activation))
 
     def per_head_linear(self, matrices: Tensor) -> Callable[[Floats], Floats]:
         heads, outputs, _ = matrices.shape
         padded = F.pad(matrices, (0, 0, 0, -outputs % _kernels.PANEL_PAIR_OUTPUTS))
-        packed = pack(self._kernels, Weights(Dense(padded.flatten(0, 1))))
+        packed = self._pack(Weights(Dense(padded.flatten(0, 1))))
         return functools.partial(self._kernels.matmul_per_head, packed, heads, outputs)
 
     def moe(self, spec: MoeSpec, router: Router, mine: range, experts: Iterable[Mlp]) -> CpuMoe:
-        return CpuMoe(self._kernels, spec, router, mine, experts)
+        return CpuMoe(self._kernels, self._pack, spec, router, mine, experts)
 
     def add_norm(self, norm: Norm) -> Callable[[Floats, Floats], Floats]:
         return functools.partial(self._kernels.add_norm, _held(norm))

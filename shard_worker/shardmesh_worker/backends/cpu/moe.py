@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from shardmesh_models.specs.ffns import MoeSpec
 from shardmesh_worker._kernels import Kernels, PackedMoe
-from shardmesh_worker.backends.cpu.packing import pack
+from shardmesh_worker.backends.cpu.packing import Pack
 from shardmesh_worker.backends.interface import Floats, Mlp, Router
 
 Gather = Callable[[Floats, Sequence[int]], Floats]  # as `Group.gather_columns`
@@ -13,12 +13,18 @@ Gather = Callable[[Floats, Sequence[int]], Floats]  # as `Group.gather_columns`
 
 class CpuMoe:
     def __init__(
-        self, kernels: Kernels, spec: MoeSpec, router: Router, mine: range, experts: Iterable[Mlp]
+        self,
+        kernels: Kernels,
+        pack: Pack,
+        spec: MoeSpec,
+        router: Router,
+        mine: range,
+        experts: Iterable[Mlp],
     ) -> None:
         self._kernels = kernels
         self._first = mine.start
         self._packed = PackedMoe(
-            pack(kernels, router.weights),
+            pack(router.weights),
             router.choice_bias.tolist(),
             router.scales.tolist(),
             spec.chosen,
@@ -28,7 +34,7 @@ class CpuMoe:
             spec.normalizes,
             mine.start,
             [
-                (pack(kernels, gate, up, spec.activation), pack(kernels, down))
+                (pack(gate, up, spec.activation), pack(down))
                 for _, (gate, up, down) in zip(mine, experts, strict=True)
             ],
         )

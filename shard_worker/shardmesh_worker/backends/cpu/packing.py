@@ -1,5 +1,6 @@
 """Hands weights of each format to the kernels, which keep them in a layout of their own."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,7 @@ _GROUPED_TYPES: dict[type[Matrix], WeightType] = {
     Mxfp4: WeightType.mxfp4,
 }
 WEIGHT_FORMATS: tuple[type[Matrix], ...] = (Dense, Int8, *_GROUPED_TYPES)
+Pack = Callable[..., PackedMatrix]  # `pack`, with its kernels
 
 
 def pack(

@@ -1,0 +1,1 @@
+"""Chooses how to split a model over devices. Pure functions over recorded facts."""

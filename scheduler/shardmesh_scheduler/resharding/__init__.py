@@ -1,0 +1,1 @@
+"""Changes the layout of a running cell, as devices come and go."""
