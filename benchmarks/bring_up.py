@@ -30,15 +30,15 @@ from tests.support.site import Site, site
 class Row(NamedTuple):
     name: str
     times: list[float]
-    target: int
+    target: int | None
 
     @property
     def is_missed(self) -> bool:
-        return max(self.times) > self.target
+        return self.target is not None and max(self.times) > self.target
 
     def __str__(self) -> str:
         figures = f"{statistics.median(self.times):.1f} | {max(self.times):.1f}"
-        return f"| {self.name} | {figures} | {self.target}{', **missed**' * self.is_missed} |"
+        return f"| {self.name} | {figures} | {self.target or ''}{', **missed**' * self.is_missed} |"
 
 
 class Case(NamedTuple):
@@ -108,7 +108,7 @@ def time_to_serve(model: Path, sabotage: Sabotage) -> tuple[float, int]:
 
 
 def between_hosts(model: Path, runs: int, folder: str) -> Iterator[Row]:
-    with site() as place, place.cluster(model) as cluster:
+    with site() as place, place.cluster(model, "-tp=2", "--no-reshard") as cluster:
         joined = workers(cluster, 1)
         logged = moment(lambda: "rank-missing: 1 of" in cluster.worker_a.log, "the worker's log")
         yield Row("A missing rank, until it is logged (one run)", [logged - joined], 15)

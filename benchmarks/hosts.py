@@ -10,9 +10,11 @@ import io
 import itertools
 import json
 import os
+import re
 import statistics
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -23,7 +25,9 @@ from tests.support.downloads import downloaded
 from tests.support.hosts import cable, hosts
 from tests.support.mesh import WITH_TOKEN
 from tests.support.processes import SHARDMESH, Service, eventually
+from tests.support.sabotage import Sabotage
 
+KV_BYTES = 700_000_000
 _SCHEDULER = "10.77.0.1:50052"
 _WORKLOADS = ("single", "prefill", "batch")
 
@@ -35,6 +39,8 @@ class Layout(NamedTuple):
     split: str = "-tp=1"
     workloads: tuple[str, ...] = _WORKLOADS
     delay: float = 0  # seconds, each way
+    client_host: int = -1  # it runs the router too
+    host_memory: int = 0  # that workers report as free, in place of the machine's
 
 
 Case = tuple[str, Layout]  # with a workload
@@ -55,8 +61,8 @@ _TARGETS = [
 
 
 @contextlib.contextmanager
-def serving(model: str, layout: Layout) -> Iterator[Callable[[str], float]]:
-    """The first host also runs the scheduler. The last in use runs the router and the clients."""
+def serving(model: str, layout: Layout) -> Iterator[Callable[..., float]]:
+    """The first host also runs the scheduler."""
     with hosts("node-a", "node-b") as both, contextlib.ExitStack() as exits:
         ends, delays = [(one, "eth0", f"10.77.0.{n}/24") for n, one in enumerate(both, 1)], []
         if layout.delay:
@@ -69,26 +75,40 @@ def serving(model: str, layout: Layout) -> Iterator[Callable[[str], float]]:
             for n, host in enumerate(used)
         ]
 
-        def start(host: int, *arguments: str) -> None:
-            env = WITH_TOKEN | {"HF_HUB_OFFLINE": "1"}
-            exits.enter_context(Service(*arguments, env=env, command=commands[host]))
+        env = WITH_TOKEN | {"HF_HUB_OFFLINE": "1"}
+        if layout.host_memory:
+            folder = exits.enter_context(tempfile.TemporaryDirectory())
+            env |= Sabotage(folder, host_memory=layout.host_memory).env
+
+        def start(host: int, *arguments: str) -> Service:
+            return exits.enter_context(Service(*arguments, env=env, command=commands[host]))
 
         def tokens_per_second(workload: str, *flags: str) -> float:
             flags = f"--workload={workload}", "--backend=grpc", "--num-warmups=0", "--json", *flags
             result = json.loads(
-                subprocess.check_output([*commands[-1], "bench", *flags], timeout=900)
+                subprocess.check_output(
+                    [*commands[layout.client_host], "bench", *flags], timeout=900
+                )
             )
             assert not result["failed"], result["failures"]
             return result["input_throughput" if workload == "prefill" else "output_throughput"]
 
         # Several meshes are loaded, so their caches must be small.
-        start(
-            0, "scheduler", model, layout.split, f"--listen={_SCHEDULER}", "--kv-cache-memory=700MB"
+        scheduler = start(
+            0,
+            "scheduler",
+            model,
+            *layout.split.split(),
+            f"--listen={_SCHEDULER}",
+            f"--kv-cache-memory={KV_BYTES}",
         )
-        start(-1, "router", f"--scheduler={_SCHEDULER}", "--no-log-requests")
+        start(layout.client_host, "router", f"--scheduler={_SCHEDULER}", "--no-log-requests")
         for host in range(layout.hosts):
             start(host, "worker", f"--scheduler={_SCHEDULER}", f"--ranks={layout.ranks}")
-        eventually(lambda: used[-1].get("127.0.0.1", 8000, "/health")[0] == 200, "the mesh")
+        front = used[layout.client_host]
+        eventually(lambda: front.get("127.0.0.1", 8000, "/health")[0] == 200, "the mesh")
+        if chosen := re.search("The layout is .*", scheduler.log):
+            print(chosen[0], file=sys.stderr)
         tokens_per_second("single", "--random-output-len=4")  # warm-up
         yield tokens_per_second
         if delays:
@@ -97,14 +117,16 @@ def serving(model: str, layout: Layout) -> Iterator[Callable[[str], float]]:
             )
 
 
-def take_turns(model: str, layouts: Sequence[Layout], runs: int) -> dict[Case, list[float]]:
+def take_turns(
+    model: str, layouts: Sequence[Layout], runs: int, *flags: str
+) -> dict[Case, list[float]]:
     speeds = {(w, one): [] for w in _WORKLOADS for one in layouts if w in one.workloads}
     # The services' logs go to the standard output.
     with contextlib.redirect_stdout(io.StringIO()), contextlib.ExitStack() as meshes:
         measure = {one: meshes.enter_context(serving(model, one)) for one in layouts}
         for _ in range(runs):
             for (workload, layout), own in speeds.items():
-                own.append(measure[layout](workload))
+                own.append(measure[layout](workload, *flags))
                 print(f"{workload}: {layout.name}: {own[-1]:.1f}", file=sys.stderr)
     return speeds
 

@@ -1,0 +1,1 @@
+"""Clients that never retry, under random faults or for a long time without any."""
