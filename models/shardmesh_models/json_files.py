@@ -8,15 +8,18 @@ from typing import Any
 from shardmesh_models.errors import ModelError
 
 
-def read_object(file: Path) -> dict[str, Any]:
-    """Read a JSON object in any Unicode encoding, with or without a byte-order mark."""
+def read_json(file: Path) -> Any:
+    """Read JSON in any Unicode encoding, with or without a byte-order mark."""
     try:
-        content = json.loads(file.read_bytes())
+        return json.loads(file.read_bytes())
     except OSError as error:
         raise ModelError(f"Cannot read {file}: {error.strerror}.") from None
     except (ValueError, RecursionError) as error:
         raise ModelError(f"{file} is not valid JSON: {error}. Mend it or copy it again.") from None
-    if not isinstance(content, dict):
+
+
+def read_object(file: Path) -> dict[str, Any]:
+    if not isinstance(content := read_json(file), dict):
         raise ModelError(f"{file} must hold a JSON object.")
     return content
 

@@ -54,10 +54,17 @@ def outer_pieces(shard: Shard) -> dict[str, Piece]:
         if names.positions:
             positions = names.first_position + model.context_length
             pieces["positions"] = table(names.positions, positions)
+        if types := model.token_types:
+            pieces["token_types"] = replicated(names.token_types, types, model.hidden_size, "table")
+        if names.embedding_norm:
+            pieces["embedding_norm"] = hidden_norm(shard, names.embedding_norm)
         if model.layer_embeddings:
             pieces |= model.layer_embeddings.outer_pieces(shard)
-    if shard.is_last:
+    if shard.is_last and names.final_norm:
         pieces["final_norm"] = hidden_norm(shard, names.final_norm)
+    if shard.is_last and model.pooling:
+        pieces |= model.pooling.pieces(shard)
+    elif shard.is_last:
         pieces["head"] = table(names.head, model.head_outputs, "head")
         if model.mtp:
             pieces |= model.mtp.pieces(shard)

@@ -60,7 +60,7 @@ def _balanced(model: Architecture, stages: int, shares: Sequence[float]) -> list
     if stages == 1:
         return [layers]
     layer = weights_per_token(Shard(model, 0, 1, range(layers))) / layers
-    head = _HEAD_USE * model.head_outputs * model.hidden_size / layer
+    head = 0 if model.pooling else _HEAD_USE * model.head_outputs * model.hidden_size / layer
     if len({*shares}) > 1:
         work = (layers + head) / sum(shares)
         return apportion(

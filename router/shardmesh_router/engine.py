@@ -4,17 +4,21 @@ import asyncio
 import dataclasses
 import functools
 import itertools
-from collections.abc import AsyncGenerator, Callable, Collection, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Collection, Sequence
 from contextlib import nullcontext, suppress
+from typing import TypeVar
 
+from shardmesh_protos.v1.dispatch_pb2 import RequestUpdate
 from shardmesh_router.errors import Invalid, Superseded, TooLong
 from shardmesh_router.pieces import Piece, Usage
+from shardmesh_router.pooling import Pooled, PoolingRequest
 from shardmesh_router.processing.answer import Answer
 from shardmesh_router.processing.chat.messages import Chat
 from shardmesh_router.processing.images.sources import ImageSources
 from shardmesh_router.processing.job import Job
 from shardmesh_router.processing.model import Model
-from shardmesh_router.processing.text_work import in_thread
+from shardmesh_router.processing.pooling_job import PoolingJob
+from shardmesh_router.processing.text_work import in_thread, in_thread_if_large
 from shardmesh_router.request import (
     MAX_IMAGE_REQUEST_BYTES,
     MAX_REQUEST_BYTES,
@@ -24,11 +28,12 @@ from shardmesh_router.request import (
     Request,
 )
 from shardmesh_router.routing.admission import Admission
-from shardmesh_router.routing.catalog import Target
+from shardmesh_router.routing.catalog import Served, Target
 from shardmesh_router.routing.cells import Cells
 from shardmesh_router.routing.request_stream import RequestStream, RoutingPolicy
-from shardmesh_router.telemetry.record import Record
+from shardmesh_router.telemetry.record import POOLING_OPERATIONS, Record
 
+T = TypeVar("T")
 _MAX_STARTS = 4  # of one request, each on another version of its model
 
 
@@ -88,13 +93,21 @@ class Engine:
 
         `on_queued` is called if a cell has accepted the request and keeps it waiting.
         """
-        is_chat = isinstance(request.prompts[0], Chat)
-        with Record(is_chat, id, caller.headers, caller.arrived) as record:
-            record.name_model(name := self.catalog.model(request.model).card.name)
+        operation = "chat" if isinstance(request.prompts[0], Chat) else "text_completion"
+        with Record(operation, id, caller.headers, caller.arrived) as record:
+            served = self.catalog.find(request.model, "generate")
+            record.name_model(served.model.card.name, served.name)
+
+            async def prepared(target: Target) -> Job:
+                job = Job(target, request, caller)
+                record.tokenizing(job.params)
+                await job.prepare(self._images)
+                return job
+
             self._check_template(request.prompts[0])
             with self.admission.admitting(request.answer_count, caller):
                 for start in itertools.count(1):
-                    job = await self._prepare(name, request, caller, record)
+                    job = await self._prepare(served, prepared)
                     answers = job.answers()
                     for_images = dataclasses.replace(caller, request_bytes=job.image_bytes)
                     with (
@@ -110,35 +123,65 @@ class Engine:
                                 yield piece
                         return
 
+    async def pool(self, request: PoolingRequest, id: str, caller: Caller) -> Pooled:
+        """Cancelling it frees the work."""
+        name = POOLING_OPERATIONS[request.operation]
+        with Record(name, id, caller.headers, caller.arrived) as record:
+            served = self.catalog.find(request.model, request.operation)
+            record.name_model(served.model.card.name, served.name)
+
+            async def prepared(target: Target) -> PoolingJob:
+                job = PoolingJob(target, request, caller)
+                record.tokenizing()
+                await in_thread(caller, job.encode)
+                return job
+
+            with self.admission.admitting(len(request.inputs), caller):
+                for _ in range(_MAX_STARTS - 1):
+                    with suppress(Superseded):
+                        return await self._pool(
+                            await self._prepare(served, prepared), record, caller
+                        )
+                return await self._pool(await self._prepare(served, prepared), record, caller)
+
+    async def _pool(self, job: PoolingJob, record: Record, caller: Caller) -> Pooled:
+        with self.admission.holding(self._stream(job, record, lambda: None)) as stream:
+            updates = [RequestUpdate()] * len(stream.open_answers)
+            while stream.open_answers:
+                for index, update in await stream.take():
+                    assert not isinstance(update, int)  # an input's only update is its last
+                    updates[index] = update
+                    stream.end(index)
+        result = await in_thread_if_large(caller, lambda: job.result(updates))
+        record.complete(result.cached_tokens)
+        return result
+
     def _check_template(self, prompt: Prompt) -> None:
         """A template is a program, and nothing bounds its time."""
         if isinstance(prompt, Chat) and prompt.chat_template and not self._trusts_templates:
             raise Invalid("It needs a router with --trust-request-chat-template.", "chat_template")
 
-    async def _prepare(self, name: str, request: Request, caller: Caller, record: Record) -> Job:
-        async def prepared(target: Target) -> Job:
-            job = Job(target, request, caller)
-            record.tokenizing(job.params)
-            await job.prepare(self._images)
-            return job
-
-        *shorter, longest = self.catalog.targets(name)
+    async def _prepare(self, served: Served, prepared: Callable[[Target], Awaitable[T]]) -> T:
+        *shorter, longest = self.catalog.targets(served)
         for target in shorter:
             with suppress(TooLong):
                 return await prepared(target)
         return await prepared(longest)
 
-    def _stream(self, job: Job, record: Record, on_queued: Callable[[], None]) -> RequestStream:
-        start_timeout = self.catalog.start_timeout(job.version.name, self._recovery_seconds)
-        policy = RoutingPolicy(job.version, job.least_length, self._recovery_seconds, start_timeout)
-        submissions = job.submissions(record.streaming(job.prompt_tokens, job.version.fingerprint))
+    def _stream(
+        self, job: Job | PoolingJob, record: Record, on_queued: Callable[[], None]
+    ) -> RequestStream:
+        target, seconds = job.target, self._recovery_seconds
+        timeouts = seconds, self.catalog.start_timeout(target.version.name, seconds)
+        policy = RoutingPolicy(target.version, job.least_length, *timeouts, target.adapter)
+        submissions = job.submissions(record.streaming(job.prompt_tokens, target.fingerprint))
         return RequestStream(self.cells, policy, submissions, record, on_queued)
 
 
 async def _next_pieces(answers: list[Answer], stream: RequestStream, job: Job) -> list[Piece]:
     """All tokens that have arrived, so that a slow reader gets fewer and larger pieces."""
     pieces: dict[int, Piece] = {}
-    fingerprint = job.version.fingerprint
+    fingerprint = job.target.fingerprint
     for index, update in await stream.take():
         if index not in stream.open_answers:
             continue

@@ -46,6 +46,18 @@ class ContextOverflow(TooLong):
         )
 
 
+class InputTooLong(TooLong):
+    code = "context_length_exceeded"
+
+    def __init__(self, limit: int, tokens: int, field: str) -> None:
+        count = f"over {2 * limit}" if tokens > 2 * limit else tokens  # the rest was not read
+        super().__init__(
+            f"This model's maximum context length is {limit} tokens, and this input has {count}. "
+            "Shorten it, or set truncate_prompt_tokens to -1.",
+            field,
+        )
+
+
 class Unauthenticated(RequestError):
     http_status = 401
     grpc_status = StatusCode.UNAUTHENTICATED
@@ -64,6 +76,17 @@ class CrashesRanks(RequestError):
     http_status = 422
     grpc_status = StatusCode.FAILED_PRECONDITION
     code = "request_crashes_ranks"
+
+
+class NotFinite(RequestError):
+    http_status = 500
+    grpc_status = StatusCode.INTERNAL
+    kind = "server_error"
+
+
+class TurnedOff(RequestError):
+    http_status = 403
+    grpc_status = StatusCode.PERMISSION_DENIED
 
 
 class Overloaded(RequestError):

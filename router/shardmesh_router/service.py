@@ -73,6 +73,7 @@ async def run_router(
             engine.cells.run(),
             Connections(http_server, http_socket, caps.http).run(),
             empty_draining_cells(engine.cells, engine.admission.streams),
+            engine.catalog.adapters.keep_cells_current(),
             rebalance_cells(engine.cells),
             _report_health(engine, grpc_server),
         )

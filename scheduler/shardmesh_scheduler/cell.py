@@ -8,8 +8,9 @@ from collections.abc import Callable, Collection
 from shardmesh_common.errors import OperatorError
 from shardmesh_common.telemetry.logs import printable
 from shardmesh_common.wording import listed
-from shardmesh_protos.v1.dispatch_pb2 import Interruption, Readiness
+from shardmesh_protos.v1.dispatch_pb2 import AdapterEntry, Interruption, Readiness
 from shardmesh_protos.v1.tokens_pb2 import GrammarVocabulary
+from shardmesh_scheduler.adapters.store import AdapterStore
 from shardmesh_scheduler.bring_up import weights
 from shardmesh_scheduler.bring_up.cell_groups import CellGroups
 from shardmesh_scheduler.bring_up.fault import Fault, for_clients
@@ -33,6 +34,7 @@ class Cell:
         """If it `gives_up`, a fault that no retry can fix ends it."""
         self.roster = roster
         self.model = state.model
+        self.adapters = AdapterStore(state.model)
         self._groups = CellGroups(roster, state, self._tell_routers, self._pass_on_error)
         self._layout = (AutoLayout if state.settings.layout else FixedLayout)(self._groups)
         self.lifecycles = self._groups.lifecycles
@@ -59,6 +61,9 @@ class Cell:
             while not (await asyncio.wait([self._outcome], timeout=_BALANCE_SECONDS))[0]:
                 self._balance()
                 self._use_idle_time()
+                requests = (one for group in self.groups for one in group.requests.values())
+                if self.adapters.expire(one.adapter.digest for one in requests if one.adapter):
+                    self._tell_routers()
             self._outcome.result()
         finally:
             self._outcome.cancel()
@@ -68,6 +73,11 @@ class Cell:
     def begin_drain(self, seconds: float) -> None:
         self._drain_seconds = seconds
         self._tell_routers()
+
+    async def change_adapter(self, asked: AdapterEntry) -> AdapterEntry:
+        entry = await self.adapters.change(asked)
+        self._tell_routers()
+        return entry
 
     def use_vocabulary(self, vocabulary: GrammarVocabulary) -> None:
         """Every router sends the same."""
@@ -181,6 +191,8 @@ class Cell:
     def _tell_routers(self) -> None:
         readiness = self._assess()
         readiness.fingerprint, readiness.progress = self._state.identity.fingerprint, self._progress
+        readiness.adapters.extend(self.adapters.entries.values())
+        readiness.adapter_digests.extend(self.adapters.contents)
         if self._drain_seconds is not None:
             readiness.is_draining, readiness.drain_seconds = True, self._drain_seconds
         if readiness != self.readiness:

@@ -11,6 +11,7 @@ from shardmesh_models.errors import ModelError
 from shardmesh_models.kv_layout import KvLayout
 from shardmesh_models.sharding import BLOCK_TOKENS, LatentHeads, Shard, blocks_for
 from shardmesh_models.specs.architecture import Architecture
+from shardmesh_models.specs.lora import adapter_bytes
 from shardmesh_scheduler.settings import EngineSettings
 
 _LENGTHS = (1024, 4096, 16384, 65536)
@@ -85,7 +86,7 @@ class MemoryPlan:
 
     @property
     def max_length(self) -> int:
-        return self.settings.max_model_len or self.model.context_length
+        return self.settings.max_model_len or self.model.default_length
 
     @property
     def needed_tokens(self) -> int:
@@ -210,6 +211,7 @@ class MemoryPlan:
         is_wide = dtype in ("float32", "float") or (device.kind == "cpu" and is_plain)
         value_bytes = 4 if is_wide else 2
         weights = memory.weight_bytes(shard, value_bytes)
+        weights += adapter_bytes(shard, 2 if device.kind == "cpu" and not is_plain else value_bytes)
         if shard.sees_images and (vision := self.model.vision):
             weights += vision.encoder_values * (4 if device.kind == "cpu" else value_bytes)
         cached = [shard.cached_layers]
@@ -236,7 +238,8 @@ class MemoryPlan:
                 0 if self.is_lower_bound else memory.gpu_working_bytes(shard, *limits, value_bytes)
             )
             left = default = budget - weights - working
-        blocks = len(self.layout.tables) * blocks_for(settings.most_kv_tokens(self.max_length))
+        tokens = settings.most_kv_tokens(self.max_length, self.model)
+        blocks = len(self.layout.tables) * blocks_for(tokens)
         most = memory.most_cache_bytes(blocks * block_bytes, state, sequences)
         cache = max(0, min(default, most)) if asked is None else asked
         slots = memory.state_slots(cache, state, sequences, needed - state)

@@ -6,6 +6,7 @@ from shardmesh_common.errors import OperatorError
 
 SAMPLING_DEFAULTS = "temperature", "top_k", "top_p", "min_p", "repetition_penalty"
 _PENALTIES = "presence_penalty", "frequency_penalty"
+_POOLING_TYPES = {"CLS": "cls", "MEAN": "mean", "LAST": "lasttoken"}
 
 
 def with_overrides(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
@@ -35,6 +36,22 @@ def check_generation_overrides(overrides: dict[str, Any]) -> None:
             raise OperatorError(f"{flag}: {key} must be a number.")
         if key == "max_new_tokens" and not (type(value) is int and 0 < value < 2**31):
             raise OperatorError(f"{flag}: {key} must be a positive whole number.")
+
+
+def pooler_overrides(given: dict[str, Any]) -> dict[str, Any]:
+    """From vLLM's names to those of `Pooling`."""
+    found: dict[str, Any] = {}
+    for key, value in given.items():
+        if key in ("pooling_type", "seq_pooling_type") and str(value).upper() in _POOLING_TYPES:
+            found["modes"] = (_POOLING_TYPES[value.upper()],)
+        elif key in ("use_activation", "normalize", "activation") and isinstance(value, bool):
+            found["has_activation"] = value
+        else:
+            raise OperatorError(
+                f"--pooler-config has {key!r} as {value!r}. It takes pooling_type, which is CLS, "
+                "MEAN or LAST, and use_activation, which is true or false."
+            )
+    return found
 
 
 def sampling_defaults(generation: dict[str, Any], overrides: dict[str, Any]) -> dict[str, float]:

@@ -4,7 +4,7 @@ import json
 import logging
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from shardmesh_common.errors import OperatorError
 from shardmesh_common.text_files import read_text
@@ -14,8 +14,10 @@ from shardmesh_models.checkpoints.files import (
     passed_over,
     refuse_gguf,
 )
+from shardmesh_models.checkpoints.pooling_files import read_pooling
 from shardmesh_models.checkpoints.sources import (
     TOKENIZER_FILES,
+    VOCABULARY_FILES,
     Source,
     find_small_files,
     use_cache,
@@ -30,11 +32,19 @@ from shardmesh_models.sharding import BLOCK_TOKENS, Shard, check_shard_count
 from shardmesh_models.specs.architecture import Architecture
 from shardmesh_models.specs.fallback import Fallback, Model, read_model
 from shardmesh_models.specs.vision import PROCESSOR_KEY
-from shardmesh_protos.v1.dispatch_pb2 import ModelCard
+from shardmesh_protos.v1.dispatch_pb2 import AdapterEntry, ModelCard
 from shardmesh_protos.v1.membership_pb2 import ModelSource, RankSettings
+from shardmesh_scheduler.adapters.sources import NamedAdapter, base_model_of, of_flags
 from shardmesh_scheduler.image_card import image_card, with_pixel_limits
 from shardmesh_scheduler.overrides import sampling_defaults, with_overrides
-from shardmesh_scheduler.settings import MOST_LOGPROBS, EngineSettings, first_name, model_names
+from shardmesh_scheduler.pooling_card import pooling_card
+from shardmesh_scheduler.settings import (
+    DEFAULT_LORA_RANK,
+    MOST_LOGPROBS,
+    EngineSettings,
+    first_name,
+    model_names,
+)
 from shardmesh_scheduler.template_check import check_template
 
 _log = logging.getLogger(__name__)
@@ -51,6 +61,8 @@ class ServedModel:
     max_length: int
     architecture: Architecture | None  # None where transformers' class runs it
     config_dtype: str
+    settings: EngineSettings  # the operator's, with this model's defaults
+    adapters: tuple[NamedAdapter, ...] = ()  # those of the flags
 
     def laid_out(self, settings: EngineSettings) -> "ServedModel":
         """For a group with these settings."""
@@ -64,11 +76,24 @@ class ServedModel:
         return replace(self, rank_settings=own)
 
 
-def find_model(name: str, settings: EngineSettings) -> tuple[Source, dict[str, Any]]:
-    """Its small files, and its config as the operator wants it."""
+class Found(NamedTuple):
+    source: Source  # with its small files
+    config: dict[str, Any]  # as the operator wants it
+    adapter: Source | None  # if that is what the operator has named
+
+
+def find_model(name: str, settings: EngineSettings) -> Found:
     use_cache(settings.download_dir)
-    source = find_small_files(name, settings.revision)
-    return source, with_overrides(read_config(source), settings.config_overrides())
+    source, adapter = find_small_files(name, settings.revision), None
+    if base := base_model_of(source):
+        source, adapter = base, source
+    config = with_overrides(read_config(source), settings.config_overrides())
+    pooling = read_pooling(source.folder, config, settings.asked_task())
+    if (overrides := settings.pooler_overrides()) and not pooling:
+        raise OperatorError("This model generates, so --pooler-config needs --convert embed.")
+    if pooling:
+        config = replace(pooling, **overrides).added_to(config)
+    return Found(source, config, adapter)
 
 
 def read_config(source: Source) -> dict[str, Any]:
@@ -107,6 +132,8 @@ def checked_model(config: dict[str, Any], settings: EngineSettings) -> Model:
             f"{named}. Leave the flag out."
         )
     if isinstance(model, Architecture):
+        if model.family.is_encoder and not model.pooling:
+            raise ModelError("An encoder cannot generate. Leave out --runner and --task.")
         check_shard_count(model, settings.tensor_parallel_size)
         settings.stages_of(model)
         return settings.applied_to(model)
@@ -116,22 +143,24 @@ def checked_model(config: dict[str, Any], settings: EngineSettings) -> Model:
             "has no memory plan and only equal shares, so set its layout with -tp and -dp alone."
         )
     is_quantized = asked or settings.kv_cache_dtype != "auto"
-    if settings.pipeline_parallel_size > 1 or is_quantized or settings.speculation():
+    has_more = is_quantized or settings.speculation() or settings.has_lora
+    if settings.pipeline_parallel_size > 1 or has_more:
         raise ModelError(
             f"{model.name} runs on the transformers fallback, because {model.why}. The fallback "
-            "has no pipelines, quantization or speculative decoding, so leave their flags out."
+            "has no pipelines, quantization or speculative decoding, and no adapters, so leave "
+            "their flags out."
         )
     return model
 
 
 def describe_model(name: str, settings: EngineSettings) -> ServedModel:
     """Read the model's small files, and refuse what cannot be served before weights download."""
-    source, config = find_model(name, settings)
+    source, config, adapter = find_model(name, settings)
     model = checked_model(config, settings)
     architecture = model if isinstance(model, Architecture) else None
     if pixels := settings.image_pixels():
         config = with_pixel_limits(architecture, config, pixels)
-    tokenizer = source
+    tokenizer = adapter if adapter and (adapter.folder / "tokenizer.json").exists() else source
     if settings.tokenizer:
         tokenizer = find_small_files(settings.tokenizer, None, "tokenizer_config.json")
     generation_file = source.folder / "generation_config.json"
@@ -144,7 +173,7 @@ def describe_model(name: str, settings: EngineSettings) -> ServedModel:
         aliases=model_names(settings.served_model_name)[1:],
         vocab_size=model.vocab_size,
         eos_token_ids=_end_of_text_ids(config, generation | overrides, model.vocab_size),
-        files=_tokenizer_files(tokenizer),
+        files=_tokenizer_files(tokenizer, source if tokenizer is adapter else tokenizer),
         chat_template=_chat_template(settings.chat_template),
         chat_template_kwargs=json.dumps(variables, sort_keys=True) if variables else "",
         seed=settings.seed,
@@ -154,7 +183,12 @@ def describe_model(name: str, settings: EngineSettings) -> ServedModel:
         tool_call_parser=settings.tool_call_parser,
         reasoning_parser=settings.reasoning_parser,
         images=image_card(architecture, config, settings.image_limit()),
+        pooling=pooling_card(architecture, config, settings),
+        changes_adapters=bool(settings.allowed_lora_sources),
     )
+    if adapter:
+        entry = AdapterEntry(name=card.name, location=adapter.location, commit=adapter.commit)
+        card.own_adapter.CopyFrom(entry)
     check_template(card)
     model_source, speculation = _model_source(source, config, settings), settings.speculation()
     index = next(iter(model_source.checkpoint_files), None)
@@ -166,26 +200,44 @@ def describe_model(name: str, settings: EngineSettings) -> ServedModel:
 
 
 def served_model(
-    card: ModelCard, model_source: ModelSource, settings: EngineSettings
+    card: ModelCard,
+    model_source: ModelSource,
+    settings: EngineSettings,
+    *,
+    is_restart: bool = False,
 ) -> ServedModel:
-    """It reads no file, so a scheduler can go on with what its predecessor has read."""
+    """It reads only adapters, so a scheduler can go on with what its predecessor has read."""
     config, speculation = json.loads(model_source.config_json), settings.speculation()
+    if card.HasField("own_adapter") and not settings.has_lora:
+        settings = replace(settings, enable_lora=True, max_loras=1)
     model = checked_model(config, settings)
+    adapters: tuple[NamedAdapter, ...] = ()
+    if isinstance(model, Architecture) and settings.has_lora:
+        use_cache(settings.download_dir)
+        adapters = of_flags(card, model, settings, may_lack=is_restart)
+        ranks = (DEFAULT_LORA_RANK, *(one.content.rank for one in adapters))
+        settings = replace(settings, max_lora_rank=settings.max_lora_rank or max(ranks))
+        model = settings.applied_to(model)
     architecture = model if isinstance(model, Architecture) else None
+    settings = settings.for_model(architecture)
     if isinstance(model, Fallback):
         _log.warning(
             "%s runs through transformers' own class, because %s. That is slower, and on CPU "
             "takes twice the memory.",
             *(model.name, model.why),
         )
-    max_length = settings.max_model_len or model.context_length
+    max_length = settings.max_model_len or (
+        architecture.default_length if architecture else model.context_length
+    )
     rank_settings = RankSettings(
         dtype={"half": "float16", "float": "float32"}.get(settings.dtype, settings.dtype),
         backend=settings.backend,
         kv_cache_bytes=settings.kv_cache_bytes(),
         gpu_memory_utilization=settings.gpu_memory_utilization,
         min_kv_tokens=settings.max_model_len or BLOCK_TOKENS,
-        max_kv_tokens=settings.most_kv_tokens(max_length),
+        max_kv_tokens=settings.most_kv_tokens(max_length, architecture),
+        lora_slots=settings.lora_limits().slots,
+        lora_rank=settings.lora_limits().rank,
         dummy_weights=model_source.dummy_weights,
         int8=settings.quantization == "int8",
         draft_tokens=speculation.draft_tokens if speculation else 0,
@@ -197,8 +249,10 @@ def served_model(
         max_length=min(max_length, 2**32 - 1),
     )
     dtype = named_dtype(config)
-    served = ServedModel(card, model_source, rank_settings, max_length, architecture, dtype)
-    return served.laid_out(settings)
+    served = ServedModel(
+        card, model_source, rank_settings, max_length, architecture, dtype, settings
+    )
+    return replace(served, adapters=adapters).laid_out(settings)
 
 
 def _model_source(source: Source, config: dict[str, Any], settings: EngineSettings) -> ModelSource:
@@ -259,10 +313,10 @@ def _end_of_text_ids(config: dict[str, Any], generation: dict[str, Any], size: i
     return sorted(found)
 
 
-def _tokenizer_files(source: Source) -> dict[str, bytes]:
-    files = {}
-    for name in TOKENIZER_FILES:
-        if not (path := source.folder / name).exists():
+def _tokenizer_files(source: Source, configured: Source) -> dict[str, bytes]:
+    files, is_whole = {}, (source.folder / "tokenizer.json").exists()
+    for name in (*TOKENIZER_FILES, *(() if is_whole else VOCABULARY_FILES)):
+        if not (path := (configured if name == "config.json" else source).folder / name).exists():
             continue
         # transformers reads only plain UTF-8, so undo what an editor may have done.
         if path.suffix == ".json":
@@ -275,7 +329,7 @@ def _tokenizer_files(source: Source) -> dict[str, bytes]:
     wrapped = json.loads(files.pop("chat_template.json", "{}"))
     if isinstance(template := wrapped.get("chat_template"), str):
         files.setdefault("chat_template.jinja", template.encode())
-    if files.keys() & {"tokenizer.json", "tokenizer.model", "vocab.json"}:
+    if files.keys() & {"tokenizer.json", "tokenizer.model", "vocab.json", *VOCABULARY_FILES}:
         files.pop("tiktoken.model", None)
     elif "tiktoken.model" not in files:
         raise ModelError(f"{source.location} has no tokenizer.json. Name one with --tokenizer.")

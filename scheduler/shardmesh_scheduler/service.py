@@ -61,10 +61,10 @@ class Scheduler:
     def _state(self) -> CellState:
         if not (left := lifeline.load_state()):
             model = describe_model(self._name, self._settings)
-            return CellState(model, self._settings, ModelIdentity(model))
+            return CellState(model, model.settings, ModelIdentity(model))
         pinned = PinnedModel.FromString(left)
-        model = served_model(pinned.card, pinned.source, self._settings)
-        return CellState(model, self._settings, ModelIdentity(model, pinned.weights))
+        model = served_model(pinned.card, pinned.source, self._settings, is_restart=True)
+        return CellState(model, model.settings, ModelIdentity(model, pinned.weights))
 
     async def _serve(self, cell: Cell, address: Address) -> None:
         services = "shardmesh.v1.Dispatch", "shardmesh.v1.Status"

@@ -7,14 +7,18 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple, Self
 
 from shardmesh_common.errors import OperatorError, Problems, require_range
+from shardmesh_models.checkpoints.pooling_files import Task
 from shardmesh_models.kv_layout import KvLayout
 from shardmesh_models.sharding import BLOCK_TOKENS, Shard, blocks_for
-from shardmesh_models.specs.architecture import Architecture
+from shardmesh_models.specs.architecture import Architecture, LoraLimits
 from shardmesh_models.stages import stage_layers
-from shardmesh_scheduler.overrides import check_generation_overrides
+from shardmesh_scheduler.adapters.flags import lora_modules
+from shardmesh_scheduler.overrides import check_generation_overrides, pooler_overrides
 from shardmesh_scheduler.parser_names import ReasoningParser, ToolCallParser
 
 MOST_LOGPROBS = 1024
+MOST_LORA_RANK, DEFAULT_LORA_RANK = 512, 16
+_ENCODER_STEP_TOKENS = 2048
 
 
 class Speculation(NamedTuple):
@@ -66,6 +70,24 @@ class EngineSettings:
     """The most draft tokens at a time. Default: 7, or 4 with a model, or 2 with mtp."""
     speculative_config: str | None = None
     """The same as vLLM takes it: JSON with method, model and num_speculative_tokens."""
+    runner: Literal["auto", "generate", "pooling"] = "auto"
+    """pooling embeds or scores. auto goes by the config and any sentence-transformers files."""
+    convert: Literal["auto", "none", "embed", "classify"] = "auto"
+    """embed serves any model as an embedder, and classify as a reranker."""
+    task: Literal["auto", "generate", "embed", "embedding", "score", "classify"] = "auto"
+    """vLLM's older flag for --runner and --convert."""
+    pooler_config: str | None = None
+    """JSON with pooling_type (CLS, MEAN or LAST) or use_activation, in place of the model's."""
+    enable_lora: bool = False
+    """Serve LoRA adapters beside the model. --lora-modules and --allowed-lora-sources imply it."""
+    lora_modules: str | None = None
+    """Adapters to serve from the start, each as NAME=FOLDER or NAME=HUB_NAME."""
+    max_loras: int = 8
+    """The most adapters in a batch. Requests for further ones wait for their turn."""
+    max_lora_rank: int | None = None
+    """The largest rank of an adapter. Default: 16, or more if one of --lora-modules has more."""
+    allowed_lora_sources: str | None = None
+    """Let clients load adapters from these folders and hub names, such as /adapters,my-org/*."""
     load_format: Literal["auto", "safetensors", "dummy"] = "auto"
     """dummy serves the model's config with random weights, to measure speed and memory."""
     max_model_len: int | None = None
@@ -133,6 +155,9 @@ class EngineSettings:
             "--distributed-timeout-seconds": (self.distributed_timeout_seconds, 1, 86_400),
             "--max-logprobs": (self.max_logprobs, -1, MOST_LOGPROBS),
         }
+        if self.has_lora:
+            ranges["--max-loras"] = self.max_loras, 1, 256
+            ranges["--max-lora-rank"] = self.max_lora_rank, 1, MOST_LORA_RANK
         for flag, limits in ranges.items():
             problems.attempt(require_range, flag, *limits)
         if not 0 < self.gpu_memory_utilization <= 1:
@@ -147,7 +172,7 @@ class EngineSettings:
         for read in (
             *(self.kv_cache_bytes, self.layer_counts, self.image_pixels, self.image_limit),
             *(self.config_overrides, self.generation_overrides, self.template_variables),
-            *(self.speculation, self.rank_shares),
+            *(self.speculation, self.rank_shares, self.adapters, self.pooler_overrides),
         ):
             problems.attempt(read)
         problems.raise_all()
@@ -162,6 +187,48 @@ class EngineSettings:
 
     def template_variables(self) -> dict[str, Any]:
         return _json_object(self.default_chat_template_kwargs, "--default-chat-template-kwargs")
+
+    def asked_task(self) -> Task:
+        if self.convert == "embed" or self.task in ("embed", "embedding"):
+            return "embed"
+        if "classify" in (self.convert, self.task):
+            return "score"
+        if self.runner != "auto":
+            return self.runner
+        return "pooling" if self.task == "score" else self.task  # type: ignore[return-value]
+
+    def pooler_overrides(self) -> dict[str, Any]:
+        return pooler_overrides(_json_object(self.pooler_config, "--pooler-config"))
+
+    @property
+    def has_lora(self) -> bool:
+        return bool(self.enable_lora or self.lora_modules or self.allowed_lora_sources)
+
+    def adapters(self) -> dict[str, str]:
+        """Their locations by their names."""
+        return lora_modules(self.lora_modules)
+
+    def for_model(self, model: Architecture | None) -> Self:
+        """With the defaults that differ for a model that embeds or scores."""
+        if not model or not model.pooling:
+            return self
+        if self.speculation():
+            raise OperatorError("This model generates nothing. Leave out the speculative flags.")
+        if not model.family.is_encoder:
+            return self
+        length, tokens = self.max_model_len or model.default_length, self.max_num_batched_tokens
+        if tokens and tokens < length:
+            raise OperatorError(
+                f"An encoder takes each input in one step, so --max-num-batched-tokens must be at "
+                f"least {length}. Raise it, or lower --max-model-len."
+            )
+        return replace(
+            self,
+            max_model_len=length,
+            max_num_batched_tokens=tokens or max(length, _ENCODER_STEP_TOKENS),
+            enable_prefix_caching=False,  # a token's keys depend on the later tokens too
+            dtype="float16" if self.dtype == "auto" else self.dtype,
+        )
 
     def image_limit(self) -> int | None:
         """Other kinds of media are always off, so any limit holds for them."""
@@ -213,6 +280,10 @@ class EngineSettings:
             "and may also have min_pixels."
         )
 
+    def lora_limits(self) -> LoraLimits:
+        rank = self.max_lora_rank or DEFAULT_LORA_RANK
+        return LoraLimits(self.max_loras, rank) if self.has_lora else LoraLimits()
+
     def applied_to(self, model: Architecture, *, is_draft: bool = False) -> Architecture:
         speculation = None if is_draft else self.speculation()
         return model.served_with(
@@ -220,6 +291,7 @@ class EngineSettings:
             mtp=bool(speculation and speculation.is_mtp),
             expert_parallel=None if is_draft else self.enable_expert_parallel,
             fp8_cache=self.kv_cache_dtype != "auto",
+            lora=LoraLimits() if is_draft else self.lora_limits(),
         )
 
     @property
@@ -261,8 +333,11 @@ class EngineSettings:
         given = self.kv_cache_memory
         return None if given is None else parse_size(given, "--kv-cache-memory")
 
-    def most_kv_tokens(self, max_length: int) -> int:
+    def most_kv_tokens(self, max_length: int, model: Architecture | None) -> int:
         """More than this could never be in use."""
+        if model and model.family.is_encoder:  # only the steps in flight hold blocks
+            step = self.step_tokens("cpu") + self.max_num_seqs * BLOCK_TOKENS
+            return (self.pipeline_parallel_size + 2) * step
         return self.max_num_seqs * (blocks_for(max_length) + 1) * BLOCK_TOKENS
 
     def step_tokens(self, device_type: str) -> int:

@@ -11,16 +11,33 @@ from shardmesh._errors import (
     UnavailableError,
 )
 from shardmesh._llm import LLM
-from shardmesh._outputs import CompletionOutput, RequestMetrics, RequestOutput
-from shardmesh._params import SamplingParams, StructuredOutputsParams, TextPrompt, TokensPrompt
+from shardmesh._outputs import (
+    CompletionOutput,
+    EmbeddingOutput,
+    EmbeddingRequestOutput,
+    RequestMetrics,
+    RequestOutput,
+    ScoringOutput,
+    ScoringRequestOutput,
+)
+from shardmesh._params import (
+    LoRARequest,
+    PoolingParams,
+    SamplingParams,
+    StructuredOutputsParams,
+    TextPrompt,
+    TokensPrompt,
+)
 from shardmesh._ray_data import RayPredictor
 from shardmesh._types import (
     Choice,
     Chunk,
     Completion,
     Diagnosis,
+    Embeddings,
     Logprob,
     ModelInfo,
+    Scores,
     TokenLogprobs,
     ToolCall,
     Usage,
@@ -37,14 +54,22 @@ __all__ = [
     "CompletionOutput",
     "DeadlineExceededError",
     "Diagnosis",
+    "EmbeddingOutput",
+    "EmbeddingRequestOutput",
+    "Embeddings",
     "InvalidRequestError",
+    "LoRARequest",
     "Logprob",
     "ModelInfo",
     "OverloadedError",
+    "PoolingParams",
     "RayPredictor",
     "RequestMetrics",
     "RequestOutput",
     "SamplingParams",
+    "Scores",
+    "ScoringOutput",
+    "ScoringRequestOutput",
     "ShardmeshError",
     "StructuredOutputsParams",
     "TextPrompt",

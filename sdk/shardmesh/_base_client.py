@@ -64,8 +64,9 @@ class BaseClient:
             return library.secure_channel(self._address, self._credentials, self._options)
         return library.insecure_channel(self._address, self._options)
 
-    def _send(self, method: Any, request: Any, timeout: float | None) -> Any:
-        request.model = self._model
+    def _send(self, method: Any, request: Any, timeout: float | None, model: str = "") -> Any:
+        if hasattr(request, "model"):
+            request.model = model or request.model or self._model
         metadata = dict(self._key)
         if "opentelemetry.trace" in sys.modules:  # otherwise the caller has no span
             from opentelemetry import propagate

@@ -58,7 +58,7 @@ def _translate(error: Any, address: str) -> ShardmeshError:
     match error.code():
         case grpc.StatusCode.INVALID_ARGUMENT | grpc.StatusCode.NOT_FOUND:
             return InvalidRequestError(message, metadata.get(FIELD_METADATA_KEY))
-        case grpc.StatusCode.FAILED_PRECONDITION:
+        case grpc.StatusCode.FAILED_PRECONDITION | grpc.StatusCode.PERMISSION_DENIED:
             return InvalidRequestError(message)
         case grpc.StatusCode.RESOURCE_EXHAUSTED if "larger than max" in message:
             return InvalidRequestError(f"The request is too large: {message}")

@@ -64,6 +64,36 @@ class RequestOutput:
     metrics: RequestMetrics | None = field(default=None, compare=False)
 
 
+@dataclass(frozen=True, kw_only=True)
+class EmbeddingOutput:
+    embedding: list[float]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScoringOutput:
+    score: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class EmbeddingRequestOutput:
+    """An input and its embedding."""
+
+    request_id: str
+    prompt_token_ids: list[int]
+    outputs: EmbeddingOutput
+    finished: bool = True
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScoringRequestOutput:
+    """A pair of texts and its score."""
+
+    request_id: str
+    prompt_token_ids: list[int]
+    outputs: ScoringOutput
+    finished: bool = True
+
+
 def completion_output(choice: Choice) -> CompletionOutput:
     return CompletionOutput(
         index=choice.index,

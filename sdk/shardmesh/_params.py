@@ -1,5 +1,6 @@
 """What callers give."""
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, Literal, TypedDict
@@ -110,6 +111,39 @@ def merged(params: Params, keywords: Mapping[str, Any]) -> tuple[SamplingParams,
     if isinstance(constraint := given.get("structured_outputs"), Mapping):
         given["structured_outputs"] = StructuredOutputsParams(**constraint)
     return SamplingParams(**given), {k: v for k, v in keywords.items() if k not in names}
+
+
+@dataclass(kw_only=True)
+class PoolingParams:
+    """How to embed or score. None leaves a value to the model."""
+
+    dimensions: int | None = None
+    """Keep only this many of an embedding's first values."""
+    prompt_name: str | None = None
+    """Put this one of the model's prompts before each text to embed, such as "query"."""
+    truncate_prompt_tokens: int | None = None
+    """Cut each input to this many tokens, or with -1 to the model's limit. Default: refuse it."""
+    use_activation: bool | None = None
+    """Give embeddings the length 1, and put scores through a sigmoid."""
+    add_special_tokens: bool | None = None
+    """Let the tokenizer add tokens such as [CLS]. Default: true."""
+    priority: int | None = None
+    """Lower numbers start sooner."""
+    cache_salt: str | None = None
+    """Only requests with the same salt share cached prefixes."""
+
+
+@dataclass(frozen=True)
+class LoRARequest:
+    """An adapter for a call of `LLM`, which loads it at its first use."""
+
+    lora_name: str
+    lora_int_id: int = 0
+    """Tells adapters of the same name apart."""
+    lora_path: str | os.PathLike[str] = ""
+    """A folder or a hub name. Without one, `lora_name` is one of `lora_modules`."""
+    load_inplace: bool = False
+    """Read it again, because its files have changed."""
 
 
 class TokensPrompt(TypedDict):

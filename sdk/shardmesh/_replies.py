@@ -37,7 +37,29 @@ def model_info(response: pb.GetModelInfoResponse) -> types.ModelInfo:
         vocab_size=response.vocab_size,
         eos_token_ids=list(response.eos_token_ids),
         has_chat_template=response.has_chat_template,
+        task=response.task or "generate",
+        adapters=list(response.adapters),
     )
+
+
+def embeddings(response: pb.EmbedResponse) -> types.Embeddings:
+    values = [one.values[:] for one in response.embeddings]
+    return types.Embeddings(embeddings=values, **_pooled(response, response.embeddings))
+
+
+def scores(response: pb.ScoreResponse) -> types.Scores:
+    values = [one.score for one in response.scores]
+    return types.Scores(scores=values, **_pooled(response, response.scores))
+
+
+def _pooled(response: pb.EmbedResponse | pb.ScoreResponse, items: Any) -> dict[str, Any]:
+    return {
+        "id": response.id,
+        "model": response.model,
+        "prompt_token_ids": [one.prompt_token_ids[:] for one in items],
+        "usage": _usage(response.usage),
+        "system_fingerprint": response.system_fingerprint,
+    }
 
 
 def _choice(choice: pb.Choice) -> dict[str, Any]:

@@ -1,18 +1,22 @@
 """From the SDK's types to protobuf messages. What does not fit is refused by its field's name."""
 
 import contextlib
+import dataclasses
 import json
+import os
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from shardmesh._errors import InvalidRequestError
-from shardmesh._params import ChatOptions, Params, StructuredOutputsParams, merged
+from shardmesh._params import ChatOptions, Params, PoolingParams, StructuredOutputsParams, merged
 from shardmesh_protos.v1 import inference_pb2 as pb
 
+Request = TypeVar("Request")
 # A message that another client has dumped has more, which say nothing to the model.
 _MESSAGE_FIELDS = {field.name for field in pb.ChatMessage.DESCRIPTOR.fields} | {
     *("reasoning_content", "function_call", "audio")  # the last two are refused
 }
+_EMBEDDING_OPTIONS = {"dimensions", "prompt_name"}
 
 
 def generate_request(
@@ -35,6 +39,48 @@ def tokenize_request(prompt: Any, special: bool | None, options: ChatOptions) ->
 def detokenize_request(token_ids: Iterable[int]) -> pb.DetokenizeRequest:
     with _naming("token_ids"):
         return pb.DetokenizeRequest(token_ids=token_ids)
+
+
+def embed_request(
+    inputs: Any, params: PoolingParams | None, keywords: Mapping[str, Any]
+) -> pb.EmbedRequest:
+    options = _pooling_options(params, keywords)
+    own = {name: options.pop(name) for name in _EMBEDDING_OPTIONS if name in options}
+    with _naming("input"):
+        items = [inputs] if isinstance(inputs, str) else list(inputs)
+        is_one = items and not isinstance(items[0], Iterable)
+        request = pb.EmbedRequest(input=list(map(_listed_prompt, [items] if is_one else items)))
+    return _with_fields(request, own, options)
+
+
+def score_request(
+    queries: Any, documents: Any, params: PoolingParams | None, keywords: Mapping[str, Any]
+) -> pb.ScoreRequest:
+    options = _pooling_options(params, keywords)
+    if misplaced := options.keys() & _EMBEDDING_OPTIONS:
+        raise TypeError(f"{min(misplaced)} is for embeddings, not for scores.")
+    given = {"queries": queries, "documents": documents}
+    texts = {name: [one] if isinstance(one, str) else one for name, one in given.items()}
+    return _with_fields(pb.ScoreRequest(), texts, options)
+
+
+def load_adapter_request(
+    name: str, path: str | os.PathLike[str], load_inplace: bool
+) -> pb.LoadLoraAdapterRequest:
+    fields = {"lora_name": name, "lora_path": os.fspath(path), "load_inplace": load_inplace}
+    return _with_fields(pb.LoadLoraAdapterRequest(), fields, {})
+
+
+def _pooling_options(params: PoolingParams | None, keywords: Mapping[str, Any]) -> dict[str, Any]:
+    return _set_fields(vars(dataclasses.replace(params or PoolingParams(), **keywords)))
+
+
+def _with_fields(request: Request, own: Mapping[str, Any], options: Mapping[str, Any]) -> Request:
+    for fields, name in ((one, name) for one in (own, options) for name in one):
+        with _naming(name):
+            message: Any = request if fields is own else cast(Any, request).options
+            message.MergeFrom(type(message)(**{name: fields[name]}))
+    return request
 
 
 @contextlib.contextmanager

@@ -135,6 +135,33 @@ class Completion:
 
 
 @dataclass(frozen=True, kw_only=True)
+class _Pooled:
+    id: str
+    model: str
+    prompt_token_ids: list[list[int]]
+    """For each input, as the model read it."""
+    usage: Usage
+    system_fingerprint: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Embeddings(_Pooled):
+    embeddings: list[list[float]]
+    """One for each input, in order."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scores(_Pooled):
+    scores: list[float]
+    """One for each document, in order. Higher is more relevant."""
+
+    @property
+    def ranking(self) -> list[int]:
+        """The documents' indices, the most relevant first."""
+        return sorted(range(len(self.scores)), key=lambda index: -self.scores[index])
+
+
+@dataclass(frozen=True, kw_only=True)
 class ModelInfo:
     name: str
     max_model_len: int
@@ -142,6 +169,10 @@ class ModelInfo:
     vocab_size: int
     eos_token_ids: list[int]
     has_chat_template: bool
+    task: str = "generate"
+    """Or "embed", or "score"."""
+    adapters: list[str] = field(default_factory=list)
+    """The names of the LoRA adapters that are served on it."""
 
 
 @dataclass(frozen=True, kw_only=True)

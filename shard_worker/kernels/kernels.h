@@ -155,7 +155,10 @@ struct KernelSet {
   // A gated matrix has two sources, and any other one.
   void (*pack)(ThreadPool&, const Matrix&, const Source*);
   void (*matmul)(ThreadPool&, const Matrix&, const float* x, int64_t width, int64_t rows,
-                 float* out);
+                 const LoraRow* loras, float* out);  // `loras` is null, or has gone through `shrink`
+  // `order` has the rows with adapters. Those with the same adapter follow each other.
+  void (*shrink)(ThreadPool&, const LoraRow* loras, const int32_t* order, int64_t count,
+                 const float* x, int64_t inputs);
   // The matrix has each head's outputs in turn, padded to a multiple of kPanelPairOutputs.
   void (*matmul_per_head)(ThreadPool&, const Matrix&, int64_t heads, int64_t outputs,
                           const float* x, int64_t rows, float* out);

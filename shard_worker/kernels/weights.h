@@ -16,7 +16,7 @@ static constexpr int64_t round_up(int64_t a, int64_t b) { return divide_up(a, b)
 // As they are packed, 16-bit floats are rounded to int16, and eight_bit weights to int8. The others
 // keep the numbers that they have.
 enum class WeightType { bfloat16, float16, float32, four_bit, eight_bit, fp8, scaled_int8, mxfp4 };
-enum class Activation { none, silu, gelu_tanh, relu, relu2, sigmoid, clamped_swiglu };
+enum class Activation { none, silu, gelu_tanh, relu, relu2, sigmoid, clamped_swiglu, gelu };
 
 struct Panels {
   const char* start;
@@ -74,6 +74,21 @@ struct Source {
   // As [output][group]: float16 with four_bit, exponents with mxfp4, and otherwise float32.
   const void* scales;
   const uint16_t* zeros;  // likewise, in float16; or null
+};
+
+// One adapter's two factors for one matrix, in float16. Stacked layers have their ranks in a row.
+struct Lora {
+  const uint16_t* a;      // [rank / lanes][input][lane]
+  const float* scales;    // of each rank
+  const uint16_t* b;      // [vector of the panels][depth][lane]
+  const int32_t* firsts;  // for each vector: the first of the `depth` ranks that it reads
+  int64_t rank, depth;
+};
+
+// A row's adapter, or null, and the row times that adapter's first factor.
+struct LoraRow {
+  const Lora* lora;
+  float* shrunk;
 };
 
 // How a MoE layer picks a row's experts. They come from the best groups only.

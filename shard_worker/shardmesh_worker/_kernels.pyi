@@ -34,6 +34,7 @@ class Activation(enum.Enum):
     relu2 = 4
     sigmoid = 5
     clamped_swiglu = 6
+    gelu = 7
 
 class CacheType(enum.Enum):
     fp8 = 0
@@ -60,6 +61,13 @@ class PackedMoe:
         /,
     ) -> None: ...
 
+class PackedLoras:
+    def set(self, slot: int, a: _Halves, scales: _Floats, b: _Halves, firsts: _Ints, /) -> None: ...
+    def clear(self, slot: int, /) -> None: ...
+
+class LoraStep:
+    def __init__(self, row_slots: Sequence[int], /) -> None: ...
+
 class Routed:
     @property
     def starts(self) -> list[int]: ...
@@ -78,6 +86,7 @@ class StepLayout:
         scale: float,
         window: int,
         cap: float,
+        is_causal: bool,
         /,
     ) -> None: ...
 
@@ -110,6 +119,8 @@ class StateLayout:
 
 class Kernels:
     def __init__(self, instruction_set: str, threads: int, /) -> None: ...
+    @property
+    def lanes(self) -> int: ...
     def pack(
         self,
         type: WeightType,
@@ -123,6 +134,9 @@ class Kernels:
     def map_next(self) -> PackedMatrix: ...
     def seal(self) -> None: ...
     def matmul(self, matrix: PackedMatrix, x: _Floats, /) -> _Floats: ...
+    def matmul_with_loras(
+        self, matrix: PackedMatrix, loras: PackedLoras, step: LoraStep, x: _Floats, /
+    ) -> _Floats: ...
     def matmul_per_head(
         self, matrix: PackedMatrix, heads: int, outputs: int, x: _Floats, /
     ) -> _Floats: ...

@@ -11,9 +11,10 @@ import torch
 import torch.nn.functional as F
 
 from shardmesh_models.specs.ffns import MoeSpec
+from shardmesh_worker.backends.activations import activated
 from shardmesh_worker.backends.cuda.packed import from_words
 from shardmesh_worker.backends.moe import choose_experts
-from shardmesh_worker.backends.reference import _uniform, activated
+from shardmesh_worker.backends.reference import _uniform
 from shardmesh_worker.weights.eight_bit import EightBit
 from shardmesh_worker.weights.four_bit import FourBit
 from shardmesh_worker.weights.fp8 import Fp8

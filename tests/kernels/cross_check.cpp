@@ -23,6 +23,7 @@ class Trial {
                             WeightType::four_bit, WeightType::eight_bit, WeightType::fp8,
                             WeightType::scaled_int8, WeightType::mxfp4})
       for (bool gated : {false, true}) matmuls(type, gated);
+    for (bool gated : {false, true}) loras(gated);
     matmul_per_head();
     for (bool is_softmax : {false, true}) moe(is_softmax);
     norm();
@@ -103,7 +104,7 @@ class Trial {
       Floats out(rows * outputs);
       Floats x = random(rows * inputs);
       if (is_sixteen_bit(type) && !gated) x[5] = 100;  // an outlier
-      set_.matmul(pool_, matrix, x.data(), inputs, rows, out.data());
+      set_.matmul(pool_, matrix, x.data(), inputs, rows, nullptr, out.data());
       keep(out);
     }
     if (gated || type > WeightType::float32) return;
@@ -111,6 +112,44 @@ class Trial {
     Floats out(5 * inputs);
     set_.lookup(matrix, ids, 5, out.data());
     keep(out);
+  }
+
+  // Two adapters of rank 16 or less, and rows without any.
+  void loras(bool gated) {
+    const int64_t outputs = 71, inputs = 37, rank = kMostLanes, lanes = set_.lanes;
+    const Matrix matrix = packed(WeightType::float16, gated, Activation::gelu, outputs, inputs);
+    const int64_t vectors = 2 * divide_up(outputs, gated ? lanes : 2 * lanes);
+    const Floats scales(rank, 0.02f);
+    const auto half = [](int64_t i) { return uint16_t(0x3400 | (i * 2654435761u >> 7 & 0x87ff)); };
+    Lora adapters[2];
+    for (int64_t one = 0; one < 2; ++one) {
+      const int64_t depth = one ? rank : 3;
+      uint16_t *a = kept<uint16_t>(rank * inputs), *b = kept<uint16_t>(vectors * depth * lanes);
+      int32_t* firsts = kept<int32_t>(vectors);
+      for (int64_t j = 0; j < rank; ++j)
+        for (int64_t k = 0; k < inputs; ++k)
+          a[(j / lanes * inputs + k) * lanes + j % lanes] = half(one + j * inputs + k);
+      for (int64_t i = 0; i < vectors * depth * lanes; ++i) {
+        const int64_t vector = i / (depth * lanes), j = i / lanes % depth;
+        const int64_t output = (gated ? vector / 2 : vector) * lanes + i % lanes;
+        b[i] = half(output * rank + j + (gated && vector % 2));
+        firsts[vector] = rank - depth;
+      }
+      adapters[one] = {a, scales.data(), b, firsts, rank, depth};
+    }
+    for (int64_t rows : {1, 5, 40}) {
+      Floats x = random(rows * inputs), shrunk(rows * rank), out(rows * outputs);
+      std::vector<LoraRow> by_row(rows);
+      std::vector<int32_t> order;
+      for (int64_t row = 0; row < rows; ++row)
+        if (row % 11 != 1) {
+          by_row[row] = {&adapters[row / 3 == 1], &shrunk[row * rank]};
+          order.push_back(row);
+        }
+      set_.shrink(pool_, by_row.data(), order.data(), order.size(), x.data(), inputs);
+      set_.matmul(pool_, matrix, x.data(), inputs, rows, by_row.data(), out.data());
+      keep(out);
+    }
   }
 
   void matmul_per_head() {
@@ -175,7 +214,7 @@ class Trial {
     int64_t start = 0;
     for (int64_t count : {1, 16, 2, 260, 1}) {
       const StepLayout step({{start, count, blocks}}, {}, {frequencies, 1, {}}, 0.2f,
-                            count % 2 ? 40 : 0, count % 2 ? 2 : 0);
+                            count % 2 ? 40 : 0, count % 2 ? 2 : 0, heads.kvs > 1);
       for (int64_t kvs : {heads.kvs, int64_t{0}}) {
         if (!kvs && count > 16) continue;
         const int64_t width = (heads.queries + 2 * kvs) * heads.size;
@@ -197,7 +236,7 @@ class Trial {
     const Floats frequencies = random(heads.rope_size / 2);
     int64_t start = 0;
     for (int64_t count : {1, 16, 286, 1}) {
-      const StepLayout step({{start, count, blocks}}, {}, {frequencies, 1, {}}, 0.2f, 0, 0);
+      const StepLayout step({{start, count, blocks}}, {}, {frequencies, 1, {}}, 0.2f, 0, 0, true);
       std::vector<int32_t> selection(count * indexer.chosen);
       if (indexer.chosen) {
         Floats queries = random(count * indexer.heads * indexer.size);

@@ -56,6 +56,7 @@ class Reply:
     logprobs: list = field(default_factory=list)
     prompt_logprobs: list = field(default_factory=list)
     finish_reason: int = 0
+    pooled: bytes = b""
     cached_tokens: int = field(default=0, compare=False)
 
     @property
@@ -68,16 +69,18 @@ class Reply:
             return
         assert update.HasField("token") and not update.token.grammar_fault, update
         self.logprobs.append(Logprob.of(update.token))
+        self.pooled = update.token.pooled
         self.prompt_logprobs += map(Logprob.of, update.prompt_scores)
         self.finish_reason, self.cached_tokens = update.finish_reason, update.cached_tokens
 
 
-def ask(prompt, max_tokens, *, images=(), regex="", **sampling):
+def ask(prompt, max_tokens, *, images=(), regex="", adapter="", **sampling):
     """Greedy, unless it has a temperature."""
     return Submission(
         token_ids=prompt,
         max_tokens=max_tokens,
         images=images,
+        adapter=adapter,
         grammar=regex and f"start: /{regex}/",
         sampling={"top_p": 1, "repetition_penalty": 1} | sampling,
     )
@@ -87,7 +90,9 @@ class Engine:
     def __init__(self, folder, settings, device, kept):
         self._kept = kept
         self.folder, self.runners, self._device = folder, {}, torch.device(device)
-        self._settings, self.model = settings, describe_model(str(folder), settings)
+        self.model = describe_model(str(folder), settings)
+        self._settings = self.model.settings
+        self._adapters = {one.entry.name: one.content for one in self.model.adapters}
         self._inbox = queue.SimpleQueue()
         self._queues = [queue.SimpleQueue() for _ in range(settings.group_size)]
         self._ranks = [Rank(0, None) for _ in self._queues]
@@ -125,7 +130,9 @@ class Engine:
                 submission.sampling.first_padding = len(tokenizer)
             if submission.grammar:
                 self.group.grammars.load(self._vocabulary)
-            self.group.add(Request(submission, reply.add))
+            adapter = self._adapters[submission.adapter] if submission.adapter else None
+            submission.adapter = adapter.digest if adapter else ""
+            self.group.add(Request(submission, reply.add, adapter))
         self.group.send_steps()
         while self.group.requests or self.group.awaited_step:
             self._receive()
@@ -153,6 +160,8 @@ class Engine:
             self.runners[self._ranks.index(rank)] = message["runner"]
         if "result" in message:
             rank.on_result(rank, message["result"])
+        if "adapter_slot" in message:
+            rank.on_adapter_part(message["adapter_slot"])
         if "compiled_grammar_id" in message:
             rank.on_compiled(message["compiled_grammar_id"])
 
@@ -173,7 +182,7 @@ class Engine:
         )
         place.settings.step_tokens = self._settings.step_tokens(self._device.type)
         place.settings.sequences = self._settings.sequences(self._device.type)
-        weights = WeightsCopy(folder=str(self.folder), draft_folder=source.draft.location)
+        weights = WeightsCopy(folder=source.location, draft_folder=source.draft.location)
         try:
             preparation = Preparation(
                 RankSpec("", "", 0, 0, str(self._device), 1),

@@ -88,10 +88,11 @@ def _text_of(name: str, node: yaml.Node, *, is_own: bool) -> str | None:
     if isinstance(node, yaml.ScalarNode):
         return str(node.value).strip()
     is_list = isinstance(node, yaml.SequenceNode)
-    if is_list and name in (*LISTS, *_MORE_LISTS):
+    has_objects = name == "lora-modules" and is_list
+    if is_list and name in (*LISTS, *_MORE_LISTS) and not has_objects:
         items = [str(one.value).strip() for one in node.value if isinstance(one, yaml.ScalarNode)]
         return joined(name, items) if len(items) == len(node.value) else None
-    if is_own and (is_list or name not in OBJECTS):
+    if is_own and not has_objects and (is_list or name not in OBJECTS):
         return None
     text = ""
     try:  # in parts, since a few aliases can stand for gigabytes

@@ -14,10 +14,11 @@ _log = logging.getLogger(__name__)
 _FALSE = ("false", "no", "off", "0", "n", "f")
 _COUNTS = ("max-model-len", "max-num-batched-tokens")
 # The flags that take several values, or a JSON object.
-LISTS = ("served-model-name", "api-key", "allowed-media-domains", "allowed-origins")
+JSON_LISTS = ("served-model-name", "lora-modules", "allowed-lora-sources")  # one may have a comma
+LISTS = (*JSON_LISTS, "api-key", "allowed-media-domains", "allowed-origins")
 OBJECTS = (
     *("speculative-config", "mm-processor-kwargs", "hf-overrides", "limit-mm-per-prompt"),
-    *("override-generation-config", "default-chat-template-kwargs"),
+    *("override-generation-config", "default-chat-template-kwargs", "pooler-config"),
 )
 
 
@@ -26,7 +27,7 @@ def is_false(value: str) -> bool:
 
 
 def joined(name: str, values: list[str]) -> str:
-    if name == "served-model-name" and len(values) > 1:  # a name may have a comma
+    if name in JSON_LISTS and len(values) > 1:
         return json.dumps(values)
     return ",".join(values)
 

@@ -39,6 +39,7 @@ RENAMED = {
     "spec-model=": ("speculative-model", ""),
     "spec-tokens=": ("num-speculative-tokens", ""),
     "shutdown-timeout=": ("drain-timeout", ""),
+    "override-pooler-config=": ("pooler-config", ""),
     "rope-scaling=": ("hf-overrides.rope_scaling", ""),
     "rope-theta=": ("hf-overrides.rope_theta", ""),
     "language-model-only": ("limit-mm-per-prompt.image", "0"),
@@ -134,9 +135,9 @@ _IGNORED = {
 
 # Refused, by the reason. Ignoring them would serve something else than was asked for.
 _REFUSED = {
-    "Merge the LoRA adapter into the model instead.": """
-        default-mm-loras= enable-lora enable-lora-embedding-modules enable-mixed-moe-lora-format
-        enable-moe-shared-loras enable-tower-connector-lora lora-modules+
+    "Adapters change only attention and MLPs. Merge any other into the model.": """
+        default-mm-loras= enable-lora-embedding-modules enable-mixed-moe-lora-format
+        enable-moe-shared-loras enable-tower-connector-lora
     """,
     "For several hosts, run `shardmesh scheduler` once and `shardmesh worker` on each.": """
         data-parallel-address= data-parallel-external-lb data-parallel-hybrid-lb
@@ -147,10 +148,8 @@ _REFUSED = {
         cpu-offload-gb=0 cpu-offload-params+ offload-backend=auto offload-group-size=0
         offload-num-in-group= offload-params+ offload-prefetch-step=
     """,
-    "Only text generation is served.": """
-        convert=auto,none diffusion-config= mm-encoder-only pooler-config= runner=auto,generate
-        task=auto,generate
-    """,
+    "Only text is generated, embedded and scored.": "diffusion-config= mm-encoder-only",
+    "It is for the scheduler.": "convert=auto,none runner=auto,generate task=auto,generate",
     "Caches and weights are not passed between servers.": """
         checkpoint-prepare-on-startup ec-events-config= ec-manager-config= ec-transfer-config=
         enable-prompt-token-ids enable-scale-out kv-events-config= kv-transfer-config=

@@ -36,6 +36,7 @@ def batch(
     base_url: str | None = None,
     model: str | None = None,
     chat: bool = False,
+    embed: bool = False,
     system: str | None = None,
     temperature: float | None = None,
     max_tokens: int | None = None,
@@ -64,6 +65,8 @@ def batch(
         Run this model for the batch. With --base-url: the model of rows that name none.
     chat
         Send each prompt as a user's message, through the chat template.
+    embed
+        Embed each prompt, with an embedding model.
     system
         A system prompt for rows without one. It implies --chat.
     temperature
@@ -91,7 +94,7 @@ def batch(
         except OSError as error:
             raise OperatorError(f"Cannot read {input_file}: {error.strerror}.") from None
         size = os.fstat(raw.fileno()).st_size
-        rows = rows_of(read_records(input_file, raw, prompt_column), defaults, name)
+        rows = rows_of(read_records(input_file, raw, prompt_column), defaults, name, embeds=embed)
         results = stack.enter_context(open_results(path := output_file.expanduser()))
         if retry_errors and path.is_file():
             rows, results = results.with_kept(rows), stack.enter_context(rewriting(path))

@@ -41,7 +41,9 @@ class _Server:
         url = f"{self._root}/v1/models"
         try:
             async with asyncio.timeout(FIRST_CONTACT_SECONDS), self._asking(url, None) as reply:
-                self.model = str(json.loads(await _content(reply))["data"][0]["id"])
+                listed = json.loads(await _content(reply))["data"]
+                able = [one for one in listed if one.get("task", "generate") == "generate"]
+                self.model = str((able or listed)[0]["id"])
         except (RequestFailed, TimeoutError) as error:
             raise OperatorError(
                 f"{url} lists no model: {str(error).rstrip('.') or 'it does not answer'}. "

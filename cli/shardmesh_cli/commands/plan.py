@@ -55,7 +55,7 @@ def plan(
         raise OperatorError(
             f"--host-devices describes {described} device(s), and this layout needs {count}."
         )
-    source, model_config = find_model(model, engine)
+    source, model_config, _ = find_model(model, engine)
     if source.file_names and all(name.endswith("config.json") for name in source.file_names):
         model_config.setdefault(PROCESSOR_KEY, {})  # the whole model will take images
     if isinstance(architecture := checked_model(model_config, engine), Fallback):
@@ -63,6 +63,7 @@ def plan(
             f"Only the built-in decoder can be planned, and {architecture.why}. "
             f"`shardmesh serve` finds out whether transformers can run {architecture.name}."
         )
+    engine = engine.for_model(architecture)
     dtype = None if engine.load_format == "dummy" else stored_dtype(source, architecture)
     dtype, draft = dtype or named_dtype(model_config), None
     if (speculation := engine.speculation()) and speculation.model:

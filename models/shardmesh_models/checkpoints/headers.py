@@ -1,6 +1,7 @@
 """What a file of weights holds, read without torch and without running anything in it."""
 
 import collections
+import contextlib
 import json
 import math
 import pickle
@@ -55,6 +56,7 @@ class StoredTensor(NamedTuple):
     shape: tuple[int, ...]
     place: range | None = None  # its bytes in a safetensors file
     view: ExpertView | None = None
+    storage: tuple[str, int] | None = None  # in a pickled one, if it is contiguous: and its offset
 
     @property
     def is_read(self) -> bool:
@@ -66,6 +68,24 @@ def read_header(file: Path) -> list[StoredTensor]:
         return _safetensors(file) if file.suffix == ".safetensors" else _pickled(file)
     except OSError as error:
         raise ModelError(f"Cannot read {file}: {error.strerror}. Copy it again.") from None
+
+
+def read_bytes(tensor: StoredTensor) -> bytes:
+    size = math.prod(tensor.shape) * _BYTES[tensor.dtype]
+    with (
+        contextlib.suppress(OSError, zipfile.BadZipFile, ValueError),
+        contextlib.ExitStack() as stack,
+    ):
+        opened: IO[bytes] = stack.enter_context(tensor.file.open("rb"))
+        if tensor.place is not None:
+            opened.seek(tensor.place.start)
+        else:
+            (key, offset), archive = tensor.storage or ("", 0), zipfile.ZipFile(opened)
+            (name,) = (one for one in archive.namelist() if one.endswith(f"/data/{key}"))
+            (opened := stack.enter_context(archive.open(name))).seek(offset * _BYTES[tensor.dtype])
+        if len(data := opened.read(size)) == size:
+            return data
+    raise ModelError(f"Cannot read {tensor.key} in {tensor.file}. Save it as safetensors again.")
 
 
 def _safetensors(file: Path) -> list[StoredTensor]:
@@ -104,7 +124,7 @@ def _pickled(file: Path) -> list[StoredTensor]:
         else:  # before torch 1.6: a magic number, a version and the system's facts come first
             with file.open("rb") as opened:
                 *_, tensors = (_ShapesOnly(opened, file).load() for _ in range(4))
-        return [StoredTensor(file, key, *facts) for key, facts in tensors.items()]
+        return [one._replace(file=file, key=key) for key, one in tensors.items()]
     except (OSError, ModelError):
         raise
     except Exception:  # a broken pickle can raise anything
@@ -112,7 +132,7 @@ def _pickled(file: Path) -> list[StoredTensor]:
 
 
 class _ShapesOnly(pickle.Unpickler):
-    """Gives (dtype, shape) in each tensor's place. It imports nothing that a file names."""
+    """Gives a StoredTensor in each tensor's place. It imports nothing that a file names."""
 
     def __init__(self, opened: IO[bytes], file: Path) -> None:
         super().__init__(opened)
@@ -123,7 +143,7 @@ class _ShapesOnly(pickle.Unpickler):
             case "collections", "OrderedDict":
                 return collections.OrderedDict
             case "torch._utils", "_rebuild_tensor" | "_rebuild_tensor_v2":
-                return lambda dtype, offset, shape, *_: (dtype, tuple(shape))
+                return self._tensor
             case "torch._utils", "_rebuild_parameter":
                 return lambda tensor, *_: tensor
             case "torch", _ if name.endswith("Storage"):
@@ -134,4 +154,10 @@ class _ShapesOnly(pickle.Unpickler):
         )
 
     def persistent_load(self, pid: Any) -> Any:
-        return pid[1]  # the storage's class
+        return pid[1:3]  # the storage's class and its name
+
+    def _tensor(self, storage: Any, offset: int, shape: Any, strides: Any, *_: Any) -> StoredTensor:
+        steps = (math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+        is_contiguous = all(n == 1 or a == b for n, a, b in zip(shape, strides, steps, strict=True))
+        place = (storage[1], offset) if is_contiguous else None
+        return StoredTensor(self._file, "", storage[0], tuple(shape), storage=place)

@@ -3,7 +3,7 @@
 import re
 
 # Checkpoints of one family differ in these, by the class and the release that saved them.
-_CONTAINERS = "model|transformer|backbone|decoder|language_model|text_model"
+_CONTAINERS = "model|transformer|backbone|decoder|language_model|text_model|bert|roberta"
 USUAL_PREFIXES = (
     *("", "model.", "backbone.", "transformer.", "model.decoder.", "model.text_model."),
     *("language_model.", "language_model.model.", "model.language_model."),
@@ -32,6 +32,8 @@ def own_name(key: str) -> str:
         name = name.replace("blocks", "layers", 1)
     if "._" in name:
         name = _INNER_WRAPPER.sub("", name)
+    name = name.replace("LayerNorm.gamma", "LayerNorm.weight")  # from BERT's first release
+    name = name.replace("LayerNorm.beta", "LayerNorm.bias")
     name = _LATE_NUMBER.sub(r".experts.\2.\1.", name.replace(".moe.experts.", ".experts."))
     module, dot, end = name.rpartition(".")
     return module + dot + _ENDS.get(end, end)

@@ -20,6 +20,7 @@ from huggingface_hub import (
 from huggingface_hub.utils import disable_progress_bars, validate_repo_id  # type: ignore[attr-defined]
 from tqdm import tqdm
 
+from shardmesh_models.checkpoints.adapters import ADAPTER_CONFIG
 from shardmesh_models.checkpoints.files import (
     INDEX_FILES,
     NoWeights,
@@ -29,6 +30,7 @@ from shardmesh_models.checkpoints.files import (
 )
 from shardmesh_models.checkpoints.headers import DTYPES, StoredTensor
 from shardmesh_models.checkpoints.hub_requests import RETRY_SECONDS, explained, retrying, summary
+from shardmesh_models.checkpoints.pooling_files import POOLING_FILES
 from shardmesh_models.checkpoints.tensors import checked, dtype_of, read_checkpoint
 from shardmesh_models.errors import ModelError
 from shardmesh_models.specs.architecture import Architecture
@@ -54,8 +56,13 @@ TOKENIZER_FILES = (
     "chat_template.json",
     "additional_chat_templates/tool_use.jinja",
 )
+# An encoder's tokenizer is made from one of these, where it has no tokenizer.json.
+VOCABULARY_FILES = ("vocab.txt", "sentencepiece.bpe.model")
 _SMALL_FILES = (
     *TOKENIZER_FILES,
+    *VOCABULARY_FILES,
+    *POOLING_FILES,
+    ADAPTER_CONFIG,
     *INDEX_FILES,
     "generation_config.json",
     "preprocessor_config.json",
@@ -81,6 +88,7 @@ def use_cache(folder: str | None) -> None:
 
 def find_small_files(name: str, revision: str | None, main_file: str = "config.json") -> Source:
     """Get everything but the weights, from one commit. A cache counts if it has `main_file`."""
+    main_files = main_file, ADAPTER_CONFIG
     folder = Path(name).expanduser().absolute()
     if folder.is_dir():
         return Source(str(folder), "", folder, os.listdir(folder))
@@ -92,8 +100,8 @@ def find_small_files(name: str, revision: str | None, main_file: str = "config.j
     except ValueError:
         raise ModelError(f"There is no folder {name}, and it is not a hub name either.") from None
 
-    found = try_to_load_from_cache(name, main_file, revision=revision)
-    cached = Path(found).parent if isinstance(found, str) else None
+    found = (try_to_load_from_cache(name, one, revision=revision) for one in main_files)
+    cached = next((Path(one).parent for one in found if isinstance(one, str)), None)
     try:
         return _from_hub(name, revision, _RETRY_SECONDS_WITH_CACHE if cached else RETRY_SECONDS)
     except ModelError:
@@ -130,7 +138,7 @@ def _listing(name: str, revision: str | None, retry_seconds: float) -> list[str]
         lambda: model_info(name, revision=revision, timeout=_HUB_TIMEOUT_SECONDS), retry_seconds
     )
     names = [file.rfilename for file in info.siblings or []]
-    return [name for name in names if "/" not in name or name in TOKENIZER_FILES]
+    return [name for name in names if "/" not in name or name in _SMALL_FILES]
 
 
 def find_checkpoint(name: str, commit: str) -> list[str]:

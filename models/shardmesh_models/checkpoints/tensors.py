@@ -21,9 +21,10 @@ from shardmesh_models.specs.weight_formats import Expected
 # Some checkpoints store these, though they follow from the config.
 _DERIVED = (
     *(f"rotary_emb.{end}" for end in ("inv_freq", "cos_cached", "sin_cached")),
-    *(".attn.bias", ".attn.masked_bias"),
+    *(".attn.bias", ".attn.masked_bias", "embeddings.position_ids", "embeddings.token_type_ids"),
 )
 _VALUE_HEADS = ("v_head.", "value_head.", "score.")
+_OTHER_HEADS = (*_VALUE_HEADS, "lm_head.", "cls.", "pooler.", "classifier.", "qa_outputs.")
 _QUANTIZED_ENDS = (".weight_scale", ".weight_packed", ".qweight", ".SCB", ".absmax")
 _MTP_COPY = re.compile(r"\.(embed_tokens|shared_head\.head)\.")  # of the model's own
 _LAYER = re.compile(r"layers\.(\d+)\.")
@@ -95,11 +96,16 @@ def checked(
         other = stored.setdefault(name, tensor)
         if other is not tensor and other.is_read and tensor.is_read:
             raise ModelError(f"{tensor.key} is in both {other.file} and {tensor.file}. Remove one.")
-    if heads := [stored.pop(name).key for name in [*stored] if name.startswith(_VALUE_HEADS)]:
-        notify(f"The weights in {place} have a value head ({heads[0]}), which is not used.")
     embedding, head = (f"{one}.weight" for one in (model.family.embedding, model.family.head))
     if model.tied_embeddings and embedding not in stored and head in stored:
         stored[embedding] = stored.pop(head)
+    if model.pooling:
+        used = tuple(f"{one.module}." for one in outer_pieces(Shard(model, 0, 1)).values())
+        unused = [name for name in stored if name.startswith(_OTHER_HEADS)]
+        for name in (name for name in unused if not name.startswith(used)):
+            del stored[name]
+    elif heads := [stored.pop(name).key for name in [*stored] if name.startswith(_VALUE_HEADS)]:
+        notify(f"The weights in {place} have a value head ({heads[0]}), which is not used.")
     if model.mtp and not any(name.startswith(_mtp_prefixes(model)) for name in stored):
         raise ModelError(
             f"The weights in {place} lack the multi-token prediction head that config.json names. "

@@ -1,6 +1,7 @@
 """The built-in families, in a module for each publisher."""
 
 from shardmesh_models.families import (
+    bert,
     cohere,
     deepseek,
     gemma,
@@ -16,6 +17,7 @@ from shardmesh_models.families import (
 
 # By the config's model_type.
 FAMILIES = {
+    "bert": bert.BERT,
     "cohere": cohere.COHERE,
     "deepseek_v3": deepseek.V3,
     "deepseek_v32": deepseek.V32,
@@ -45,6 +47,8 @@ FAMILIES = {
     "qwen3_next": qwen.QWEN3_NEXT,
     "qwen3_vl_moe_text": qwen.QWEN3_VL_MOE,
     "qwen3_vl_text": qwen.QWEN3_VL,
+    "roberta": bert.ROBERTA,
+    "xlm-roberta": bert.ROBERTA,
 }
 
 # Models that hold a decoder beside a vision encoder, with the decoder's type where none is named.

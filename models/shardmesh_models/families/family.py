@@ -1,4 +1,4 @@
-"""What sets one family of decoders apart from Llama. docs/models.md tells how to add one."""
+"""What sets one family of models apart from Llama. docs/models.md tells how to add one."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -40,6 +40,8 @@ class Family:
 
     embedding: str = "embed_tokens"
     positions: str = ""  # a learned table
+    token_types: str = ""  # a learned table, which tells the two texts of a pair apart
+    embedding_norm: str = ""
     layer: str = "layers.{}."
     attention_norm: str = "input_layernorm"
     query: str = "self_attn.q_proj"
@@ -66,8 +68,10 @@ class Family:
     scalars: tuple[str, ...] = ()  # that scale each layer's result
     final_norm: str = "norm"
     head: str = "lm_head"
+    classifier: tuple[str, str] = ("", "score")  # a layer with a tanh, and the one that scores
     mtp: MtpNames | None = None
 
+    is_encoder: bool = False  # tokens also see later ones, and norms follow the residual's sums
     is_transposed: bool = False  # a layer's matrices are stored as [inputs, outputs]
     centers_norms: bool = False  # layer norms, not RMS norms
     norm_offset: float = 0  # added to each norm's weight
@@ -84,6 +88,7 @@ class Family:
     interleaves_rope: bool = False  # it rotates neighbours, not halves
     scales_embedding: bool = False
     first_position: int = 0  # its row in `positions`
+    padding_token: int | None = None  # it has the row before that, and later tokens do not count it
     extra_embeddings: int = 0  # tokens that can be read and not written
 
     # Rewrites a config that the mappings below cannot describe.

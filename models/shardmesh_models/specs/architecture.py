@@ -1,7 +1,7 @@
-"""A decoder's shape, read from its config.json."""
+"""A model's shape, read from its config.json."""
 
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from shardmesh_models.errors import ModelError, NotNative
 from shardmesh_models.families.config import FamilyConfig
@@ -12,9 +12,15 @@ from shardmesh_models.specs.ffns import MoeSpec, ParallelMoeSpec
 from shardmesh_models.specs.layer_embeddings import LayerEmbeddingsSpec
 from shardmesh_models.specs.layers import BlockSpec, activation_of, read_layers, read_mtp_layers
 from shardmesh_models.specs.mtp import MtpSpec
+from shardmesh_models.specs.pooling import POOLING_KEY, Pooling
 from shardmesh_models.specs.rope import context_length, rope_settings
 from shardmesh_models.specs.vision import Vision
 from shardmesh_models.specs.weight_formats import DenseFormat, Int8Format
+
+
+class LoraLimits(NamedTuple):
+    slots: int = 0  # the adapters that a rank holds at once
+    rank: int = 0
 
 
 @dataclass(frozen=True)
@@ -34,7 +40,10 @@ class Architecture:
     is_wrapped: bool  # its checkpoint also holds encoders, for images or sound
     layer_embeddings: LayerEmbeddingsSpec | None
     stored_mtp: MtpSpec | None
+    token_types: int
+    pooling: Pooling | None  # None for a model that generates
     # What the operator has chosen.
+    lora: LoraLimits = LoraLimits()  # noqa: RUF009
     mtp: MtpSpec | None = None
     expert_parallel: bool | None = None  # None: where it is the better split
     kv_value_bytes: int = 2
@@ -61,10 +70,12 @@ class Architecture:
             logit_cap=config.optional("final_logit_softcapping"),
             tied_embeddings=config.switch("tie_word_embeddings"),
             weight_format=weight_format,
-            vision=Vision.from_config(whole),
+            vision=None if POOLING_KEY in whole else Vision.from_config(whole),
             is_wrapped=config.is_wrapped,
             layer_embeddings=_layer_embeddings(config),
             stored_mtp=_mtp(config, wanted_length),
+            token_types=config.count("type_vocab_size"),
+            pooling=Pooling.from_config(whole),
         )
 
     def served_with(
@@ -74,6 +85,7 @@ class Architecture:
         mtp: bool = False,
         expert_parallel: bool | None = None,
         fp8_cache: bool = False,
+        lora: LoraLimits = LoraLimits(),  # noqa: B008
     ) -> Self:
         """`int8` leaves a checkpoint that is quantized already as it is."""
         if mtp and not self.stored_mtp:
@@ -88,6 +100,7 @@ class Architecture:
             mtp=self.stored_mtp if mtp else None,
             expert_parallel=expert_parallel,
             kv_value_bytes=1 if fp8_cache else 2,
+            lora=lora,
         )
 
     def block(self, index: int) -> BlockSpec:
@@ -100,6 +113,12 @@ class Architecture:
         if self.mtp and (extra := index - len(self.layers)) >= 0:
             return self.mtp.names.layers[extra].format(len(self.layers))
         return self.family.layer.format(index)
+
+    @property
+    def default_length(self) -> int:
+        """Without --max-model-len."""
+        named = self.pooling.max_length if self.pooling else 0
+        return min(named or self.context_length, self.context_length)
 
     @property
     def most_shards(self) -> int:

@@ -17,6 +17,7 @@ class Attention(NamedTuple):
     scale: float
     window: int = 0  # the tokens that one sees, itself included; 0 is all
     cap: float = 0  # scores become cap * tanh(score / cap)
+    is_causal: bool = True  # otherwise a token sees its whole chunk
 
 
 class CachedLayer(NamedTuple):

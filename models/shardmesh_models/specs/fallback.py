@@ -7,6 +7,7 @@ from shardmesh_models.errors import ModelError, NotNative
 from shardmesh_models.json_files import positive_integer
 from shardmesh_models.quantization.methods import quantization_settings
 from shardmesh_models.specs.architecture import Architecture
+from shardmesh_models.specs.pooling import POOLING_KEY
 
 _LENGTH_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "n_ctx")
 
@@ -48,6 +49,9 @@ def read_model(config: dict[str, Any], wanted_length: int | None = None) -> Mode
     try:
         return Architecture.from_config(config, wanted_length)
     except NotNative as error:
+        if POOLING_KEY in config:
+            why = f"embedding and scoring need a built-in family, and {error}"
+            raise refusal(architecture_name(config), why) from None
         return Fallback.from_config(config, str(error))
 
 

@@ -15,7 +15,7 @@ from shardmesh_models.pieces import (
 from shardmesh_models.sharding import Shard
 
 # "clamped_swiglu" is gpt-oss's: g * sigmoid(1.702 g) * (u + 1), with g at most 7 and u within ±7.
-Activation = Literal["silu", "gelu_tanh", "relu", "relu2", "sigmoid", "clamped_swiglu"]
+Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "relu2", "sigmoid", "clamped_swiglu"]
 SWIGLU_ALPHA, SWIGLU_LIMIT = 1.702, 7.0
 # From so many experts on, whole ones spread evenly over the ranks.
 _MANY_EXPERTS = 64

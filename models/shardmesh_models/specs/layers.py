@@ -19,6 +19,7 @@ Ffn = MlpSpec | MoeSpec | ParallelMoeSpec
 _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
     "swish": "silu",
+    "gelu": "gelu",
     "gelu_new": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
     "relu": "relu",
@@ -125,6 +126,7 @@ def _attention(config: FamilyConfig, wanted_length: int | None, *, slides: bool)
         1 / math.sqrt(config.number("query_pre_attn_scalar", head_size)),
         int(config.optional("sliding_window")) if slides else 0,
         config.optional("attn_logit_softcapping"),
+        is_causal=not family.is_encoder,
     )
     return AttentionSpec(
         *(query_heads, kv_heads, head_size, attention),

@@ -28,7 +28,7 @@ from shardmesh_protos.v1 import membership_pb2 as shardmesh__protos_dot_v1_dot_m
 from shardmesh_protos.v1 import tokens_pb2 as shardmesh__protos_dot_v1_dot_tokens__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"shardmesh_protos/v1/dispatch.proto\x12\x0cshardmesh.v1\x1a\x1fshardmesh_protos/v1/hosts.proto\x1a#shardmesh_protos/v1/inference.proto\x1a$shardmesh_protos/v1/membership.proto\x1a shardmesh_protos/v1/tokens.proto\"\xcf\x01\n\x0cRouteRequest\x12-\n\x0bsubmissions\x18\x01 \x03(\x0b\x32\x18.shardmesh.v1.Submission\x12\x15\n\rcancelled_ids\x18\x02 \x03(\x04\x12;\n\x12grammar_vocabulary\x18\x03 \x01(\x0b\x32\x1f.shardmesh.v1.GrammarVocabulary\x12\x12\n\nis_receipt\x18\x04 \x01(\x08\x12\x13\n\x0bis_finished\x18\x05 \x01(\x08\x12\x13\n\x0bwanted_back\x18\x06 \x01(\r\"\x81\x01\n\x0bRouterHello\x12\x0c\n\x04host\x18\x01 \x01(\t\x12\x35\n\x06source\x18\x02 \x03(\x0b\x32%.shardmesh.v1.RouterHello.SourceEntry\x1a-\n\x0bSourceEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xc5\x03\n\nSubmission\x12\x12\n\nrequest_id\x18\x01 \x01(\x04\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\x12\x12\n\nmax_tokens\x18\x03 \x01(\r\x12\x10\n\x08priority\x18\x04 \x01(\x11\x12(\n\x08sampling\x18\x05 \x01(\x0b\x32\x16.shardmesh.v1.Sampling\x12\x41\n\rtrace_context\x18\x06 \x03(\x0b\x32*.shardmesh.v1.Submission.TraceContextEntry\x12\x12\n\ncache_salt\x18\x07 \x01(\t\x12\x0f\n\x07grammar\x18\x08 \x01(\t\x12\x11\n\tgenerated\x18\t \x01(\r\x12\x12\n\nis_resumed\x18\n \x01(\x08\x12\x14\n\x0ctokens_alone\x18\x0b \x01(\r\x12\x0e\n\x06\x63lient\x18\x0c \x01(\r\x12\x17\n\x0fwas_interrupted\x18\r \x01(\x08\x12\x13\n\x0bis_untraced\x18\x0e \x01(\x08\x12(\n\x06images\x18\x0f \x03(\x0b\x32\x18.shardmesh.v1.ImageInput\x1a\x33\n\x11TraceContextEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xd0\x01\n\rRouteResponse\x12&\n\x05model\x18\x01 \x01(\x0b\x32\x17.shardmesh.v1.ModelCard\x12*\n\treadiness\x18\x02 \x01(\x0b\x32\x17.shardmesh.v1.Readiness\x12,\n\x07updates\x18\x03 \x03(\x0b\x32\x1b.shardmesh.v1.RequestUpdate\x12\x11\n\ttoken_ids\x18\x04 \x03(\r\x12\x13\n\x0brequest_ids\x18\x05 \x03(\x04\x12\x15\n\rwants_receipt\x18\x06 \x01(\x08\"\xc3\x04\n\tModelCard\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\nvocab_size\x18\x02 \x01(\r\x12\x15\n\reos_token_ids\x18\x03 \x03(\r\x12\x31\n\x05\x66iles\x18\x04 \x03(\x0b\x32\".shardmesh.v1.ModelCard.FilesEntry\x12\x1a\n\rchat_template\x18\x05 \x01(\tH\x00\x88\x01\x01\x12\x11\n\x04seed\x18\x06 \x01(\x03H\x01\x88\x01\x01\x12H\n\x11sampling_defaults\x18\x07 \x03(\x0b\x32-.shardmesh.v1.ModelCard.SamplingDefaultsEntry\x12\x18\n\x10tool_call_parser\x18\x08 \x01(\t\x12\x18\n\x10reasoning_parser\x18\t \x01(\t\x12(\n\x06images\x18\n \x01(\x0b\x32\x18.shardmesh.v1.VisionCard\x12\x0f\n\x07\x61liases\x18\x0b \x03(\t\x12\x1c\n\x14\x63hat_template_kwargs\x18\x0c \x01(\t\x12\x19\n\x0cmax_logprobs\x18\r \x01(\rH\x02\x88\x01\x01\x12\x16\n\x0emax_new_tokens\x18\x0e \x01(\r\x1a,\n\nFilesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\x1a\x37\n\x15SamplingDefaultsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x10\n\x0e_chat_templateB\x07\n\x05_seedB\x0f\n\r_max_logprobs\"\x8b\x01\n\x0bPinnedModel\x12%\n\x04\x63\x61rd\x18\x01 \x01(\x0b\x32\x17.shardmesh.v1.ModelCard\x12)\n\x06source\x18\x02 \x01(\x0b\x32\x19.shardmesh.v1.ModelSource\x12*\n\x07weights\x18\x03 \x01(\x0b\x32\x19.shardmesh.v1.WeightsCopy\"\xd0\x01\n\tReadiness\x12\r\n\x05ready\x18\x01 \x01(\x08\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12\x15\n\rmax_model_len\x18\x03 \x01(\r\x12*\n\tdiagnosis\x18\x04 \x01(\x0b\x32\x17.shardmesh.v1.Diagnosis\x12\x0e\n\x06groups\x18\x05 \x01(\r\x12\x13\n\x0b\x66ingerprint\x18\x06 \x01(\t\x12\x13\n\x0bis_draining\x18\x07 \x01(\x08\x12\x15\n\rdrain_seconds\x18\x08 \x01(\x02\x12\x10\n\x08progress\x18\t \x01(\r\"\xcc\x02\n\rRequestUpdate\x12\x12\n\nrequest_id\x18\x01 \x01(\x04\x12+\n\x05token\x18\x02 \x01(\x0b\x32\x1a.shardmesh.v1.SampledTokenH\x00\x12\x32\n\x0cinterruption\x18\x03 \x01(\x0b\x32\x1a.shardmesh.v1.InterruptionH\x00\x12\x14\n\noverloaded\x18\x04 \x01(\tH\x00\x12\x13\n\tis_queued\x18\t \x01(\x08H\x00\x12\x31\n\rfinish_reason\x18\x05 \x01(\x0e\x32\x1a.shardmesh.v1.FinishReason\x12\x15\n\rcached_tokens\x18\x06 \x01(\r\x12\x31\n\rprompt_scores\x18\x07 \x03(\x0b\x32\x1a.shardmesh.v1.SampledToken\x12\x15\n\rtokens_before\x18\x08 \x01(\rB\x07\n\x05\x65vent\"\x7f\n\x0cInterruption\x12\x0e\n\x06reason\x18\x01 \x01(\t\x12\x12\n\nis_suspect\x18\x02 \x01(\x08\x12\x10\n\x08\x63omputed\x18\x03 \x01(\r\x12\x0f\n\x07planned\x18\x04 \x01(\r\x12\x14\n\x0cis_explained\x18\x05 \x01(\x08\x12\x12\n\nis_planned\x18\x06 \x01(\x08\"\x99\x01\n\nVisionCard\x12\x13\n\x0bis_attended\x18\x01 \x01(\x08\x12\x10\n\x08token_id\x18\x02 \x01(\r\x12\x13\n\x0btile_tokens\x18\x03 \x01(\r\x12\x16\n\x0eprocessor_json\x18\x04 \x01(\t\x12\x0c\n\x04most\x18\x05 \x01(\r\x12\x18\n\x10most_grid_tokens\x18\x06 \x01(\r\x12\x0f\n\x07why_off\x18\x07 \x01(\t2P\n\x08\x44ispatch\x12\x44\n\x05Route\x12\x1a.shardmesh.v1.RouteRequest\x1a\x1b.shardmesh.v1.RouteResponse(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"shardmesh_protos/v1/dispatch.proto\x12\x0cshardmesh.v1\x1a\x1fshardmesh_protos/v1/hosts.proto\x1a#shardmesh_protos/v1/inference.proto\x1a$shardmesh_protos/v1/membership.proto\x1a shardmesh_protos/v1/tokens.proto\"\xcf\x01\n\x0cRouteRequest\x12-\n\x0bsubmissions\x18\x01 \x03(\x0b\x32\x18.shardmesh.v1.Submission\x12\x15\n\rcancelled_ids\x18\x02 \x03(\x04\x12;\n\x12grammar_vocabulary\x18\x03 \x01(\x0b\x32\x1f.shardmesh.v1.GrammarVocabulary\x12\x12\n\nis_receipt\x18\x04 \x01(\x08\x12\x13\n\x0bis_finished\x18\x05 \x01(\x08\x12\x13\n\x0bwanted_back\x18\x06 \x01(\r\"\x81\x01\n\x0bRouterHello\x12\x0c\n\x04host\x18\x01 \x01(\t\x12\x35\n\x06source\x18\x02 \x03(\x0b\x32%.shardmesh.v1.RouterHello.SourceEntry\x1a-\n\x0bSourceEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xd6\x03\n\nSubmission\x12\x12\n\nrequest_id\x18\x01 \x01(\x04\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\x12\x12\n\nmax_tokens\x18\x03 \x01(\r\x12\x10\n\x08priority\x18\x04 \x01(\x11\x12(\n\x08sampling\x18\x05 \x01(\x0b\x32\x16.shardmesh.v1.Sampling\x12\x41\n\rtrace_context\x18\x06 \x03(\x0b\x32*.shardmesh.v1.Submission.TraceContextEntry\x12\x12\n\ncache_salt\x18\x07 \x01(\t\x12\x0f\n\x07grammar\x18\x08 \x01(\t\x12\x11\n\tgenerated\x18\t \x01(\r\x12\x12\n\nis_resumed\x18\n \x01(\x08\x12\x14\n\x0ctokens_alone\x18\x0b \x01(\r\x12\x0e\n\x06\x63lient\x18\x0c \x01(\r\x12\x17\n\x0fwas_interrupted\x18\r \x01(\x08\x12\x13\n\x0bis_untraced\x18\x0e \x01(\x08\x12(\n\x06images\x18\x0f \x03(\x0b\x32\x18.shardmesh.v1.ImageInput\x12\x0f\n\x07\x61\x64\x61pter\x18\x10 \x01(\t\x1a\x33\n\x11TraceContextEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xd0\x01\n\rRouteResponse\x12&\n\x05model\x18\x01 \x01(\x0b\x32\x17.shardmesh.v1.ModelCard\x12*\n\treadiness\x18\x02 \x01(\x0b\x32\x17.shardmesh.v1.Readiness\x12,\n\x07updates\x18\x03 \x03(\x0b\x32\x1b.shardmesh.v1.RequestUpdate\x12\x11\n\ttoken_ids\x18\x04 \x03(\r\x12\x13\n\x0brequest_ids\x18\x05 \x03(\x04\x12\x15\n\rwants_receipt\x18\x06 \x01(\x08\"\xba\x05\n\tModelCard\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\nvocab_size\x18\x02 \x01(\r\x12\x15\n\reos_token_ids\x18\x03 \x03(\r\x12\x31\n\x05\x66iles\x18\x04 \x03(\x0b\x32\".shardmesh.v1.ModelCard.FilesEntry\x12\x1a\n\rchat_template\x18\x05 \x01(\tH\x00\x88\x01\x01\x12\x11\n\x04seed\x18\x06 \x01(\x03H\x01\x88\x01\x01\x12H\n\x11sampling_defaults\x18\x07 \x03(\x0b\x32-.shardmesh.v1.ModelCard.SamplingDefaultsEntry\x12\x18\n\x10tool_call_parser\x18\x08 \x01(\t\x12\x18\n\x10reasoning_parser\x18\t \x01(\t\x12(\n\x06images\x18\n \x01(\x0b\x32\x18.shardmesh.v1.VisionCard\x12\x0f\n\x07\x61liases\x18\x0b \x03(\t\x12\x1c\n\x14\x63hat_template_kwargs\x18\x0c \x01(\t\x12\x19\n\x0cmax_logprobs\x18\r \x01(\rH\x02\x88\x01\x01\x12\x16\n\x0emax_new_tokens\x18\x0e \x01(\r\x12*\n\x07pooling\x18\x0f \x01(\x0b\x32\x19.shardmesh.v1.PoolingCard\x12/\n\x0bown_adapter\x18\x10 \x01(\x0b\x32\x1a.shardmesh.v1.AdapterEntry\x12\x18\n\x10\x63hanges_adapters\x18\x11 \x01(\x08\x1a,\n\nFilesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\x1a\x37\n\x15SamplingDefaultsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x10\n\x0e_chat_templateB\x07\n\x05_seedB\x0f\n\r_max_logprobs\"\xfb\x02\n\x0bPoolingCard\x12\x0c\n\x04task\x18\x01 \x01(\t\x12\x12\n\ndimensions\x18\x02 \x01(\r\x12\x16\n\x0ehas_activation\x18\x03 \x01(\x08\x12\x37\n\x07prompts\x18\x04 \x03(\x0b\x32&.shardmesh.v1.PoolingCard.PromptsEntry\x12\x16\n\x0e\x64\x65\x66\x61ult_prompt\x18\x05 \x01(\t\x12\x17\n\x0f\x65xcludes_prompt\x18\x06 \x01(\x08\x12\x13\n\x0blowers_case\x18\x07 \x01(\x08\x12\x17\n\x0fhas_token_types\x18\x08 \x01(\x08\x12\x1f\n\x12template_variables\x18\t \x01(\tH\x00\x88\x01\x01\x12\x1d\n\x10padding_token_id\x18\n \x01(\rH\x01\x88\x01\x01\x1a.\n\x0cPromptsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x15\n\x13_template_variablesB\x13\n\x11_padding_token_id\"]\n\x0c\x41\x64\x61pterEntry\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08location\x18\x02 \x01(\t\x12\x0e\n\x06\x63ommit\x18\x03 \x01(\t\x12\x0e\n\x06\x64igest\x18\x04 \x01(\t\x12\r\n\x05stamp\x18\x05 \x01(\x04\"A\n\x14\x43hangeAdapterRequest\x12)\n\x05\x65ntry\x18\x01 \x01(\x0b\x32\x1a.shardmesh.v1.AdapterEntry\"B\n\x15\x43hangeAdapterResponse\x12)\n\x05\x65ntry\x18\x01 \x01(\x0b\x32\x1a.shardmesh.v1.AdapterEntry\"\x8b\x01\n\x0bPinnedModel\x12%\n\x04\x63\x61rd\x18\x01 \x01(\x0b\x32\x17.shardmesh.v1.ModelCard\x12)\n\x06source\x18\x02 \x01(\x0b\x32\x19.shardmesh.v1.ModelSource\x12*\n\x07weights\x18\x03 \x01(\x0b\x32\x19.shardmesh.v1.WeightsCopy\"\x97\x02\n\tReadiness\x12\r\n\x05ready\x18\x01 \x01(\x08\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12\x15\n\rmax_model_len\x18\x03 \x01(\r\x12*\n\tdiagnosis\x18\x04 \x01(\x0b\x32\x17.shardmesh.v1.Diagnosis\x12\x0e\n\x06groups\x18\x05 \x01(\r\x12\x13\n\x0b\x66ingerprint\x18\x06 \x01(\t\x12\x13\n\x0bis_draining\x18\x07 \x01(\x08\x12\x15\n\rdrain_seconds\x18\x08 \x01(\x02\x12\x10\n\x08progress\x18\t \x01(\r\x12,\n\x08\x61\x64\x61pters\x18\n \x03(\x0b\x32\x1a.shardmesh.v1.AdapterEntry\x12\x17\n\x0f\x61\x64\x61pter_digests\x18\x0b \x03(\t\"\xcc\x02\n\rRequestUpdate\x12\x12\n\nrequest_id\x18\x01 \x01(\x04\x12+\n\x05token\x18\x02 \x01(\x0b\x32\x1a.shardmesh.v1.SampledTokenH\x00\x12\x32\n\x0cinterruption\x18\x03 \x01(\x0b\x32\x1a.shardmesh.v1.InterruptionH\x00\x12\x14\n\noverloaded\x18\x04 \x01(\tH\x00\x12\x13\n\tis_queued\x18\t \x01(\x08H\x00\x12\x31\n\rfinish_reason\x18\x05 \x01(\x0e\x32\x1a.shardmesh.v1.FinishReason\x12\x15\n\rcached_tokens\x18\x06 \x01(\r\x12\x31\n\rprompt_scores\x18\x07 \x03(\x0b\x32\x1a.shardmesh.v1.SampledToken\x12\x15\n\rtokens_before\x18\x08 \x01(\rB\x07\n\x05\x65vent\"\x7f\n\x0cInterruption\x12\x0e\n\x06reason\x18\x01 \x01(\t\x12\x12\n\nis_suspect\x18\x02 \x01(\x08\x12\x10\n\x08\x63omputed\x18\x03 \x01(\r\x12\x0f\n\x07planned\x18\x04 \x01(\r\x12\x14\n\x0cis_explained\x18\x05 \x01(\x08\x12\x12\n\nis_planned\x18\x06 \x01(\x08\"\x99\x01\n\nVisionCard\x12\x13\n\x0bis_attended\x18\x01 \x01(\x08\x12\x10\n\x08token_id\x18\x02 \x01(\r\x12\x13\n\x0btile_tokens\x18\x03 \x01(\r\x12\x16\n\x0eprocessor_json\x18\x04 \x01(\t\x12\x0c\n\x04most\x18\x05 \x01(\r\x12\x18\n\x10most_grid_tokens\x18\x06 \x01(\r\x12\x0f\n\x07why_off\x18\x07 \x01(\t2\xaa\x01\n\x08\x44ispatch\x12\x44\n\x05Route\x12\x1a.shardmesh.v1.RouteRequest\x1a\x1b.shardmesh.v1.RouteResponse(\x01\x30\x01\x12X\n\rChangeAdapter\x12\".shardmesh.v1.ChangeAdapterRequest\x1a#.shardmesh.v1.ChangeAdapterResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -43,6 +43,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_MODELCARD_FILESENTRY']._serialized_options = b'8\001'
   _globals['_MODELCARD_SAMPLINGDEFAULTSENTRY']._loaded_options = None
   _globals['_MODELCARD_SAMPLINGDEFAULTSENTRY']._serialized_options = b'8\001'
+  _globals['_POOLINGCARD_PROMPTSENTRY']._loaded_options = None
+  _globals['_POOLINGCARD_PROMPTSENTRY']._serialized_options = b'8\001'
   _globals['_ROUTEREQUEST']._serialized_start=195
   _globals['_ROUTEREQUEST']._serialized_end=402
   _globals['_ROUTERHELLO']._serialized_start=405
@@ -50,27 +52,37 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_ROUTERHELLO_SOURCEENTRY']._serialized_start=489
   _globals['_ROUTERHELLO_SOURCEENTRY']._serialized_end=534
   _globals['_SUBMISSION']._serialized_start=537
-  _globals['_SUBMISSION']._serialized_end=990
-  _globals['_SUBMISSION_TRACECONTEXTENTRY']._serialized_start=939
-  _globals['_SUBMISSION_TRACECONTEXTENTRY']._serialized_end=990
-  _globals['_ROUTERESPONSE']._serialized_start=993
-  _globals['_ROUTERESPONSE']._serialized_end=1201
-  _globals['_MODELCARD']._serialized_start=1204
-  _globals['_MODELCARD']._serialized_end=1783
-  _globals['_MODELCARD_FILESENTRY']._serialized_start=1638
-  _globals['_MODELCARD_FILESENTRY']._serialized_end=1682
-  _globals['_MODELCARD_SAMPLINGDEFAULTSENTRY']._serialized_start=1684
-  _globals['_MODELCARD_SAMPLINGDEFAULTSENTRY']._serialized_end=1739
-  _globals['_PINNEDMODEL']._serialized_start=1786
-  _globals['_PINNEDMODEL']._serialized_end=1925
-  _globals['_READINESS']._serialized_start=1928
-  _globals['_READINESS']._serialized_end=2136
-  _globals['_REQUESTUPDATE']._serialized_start=2139
-  _globals['_REQUESTUPDATE']._serialized_end=2471
-  _globals['_INTERRUPTION']._serialized_start=2473
-  _globals['_INTERRUPTION']._serialized_end=2600
-  _globals['_VISIONCARD']._serialized_start=2603
-  _globals['_VISIONCARD']._serialized_end=2756
-  _globals['_DISPATCH']._serialized_start=2758
-  _globals['_DISPATCH']._serialized_end=2838
+  _globals['_SUBMISSION']._serialized_end=1007
+  _globals['_SUBMISSION_TRACECONTEXTENTRY']._serialized_start=956
+  _globals['_SUBMISSION_TRACECONTEXTENTRY']._serialized_end=1007
+  _globals['_ROUTERESPONSE']._serialized_start=1010
+  _globals['_ROUTERESPONSE']._serialized_end=1218
+  _globals['_MODELCARD']._serialized_start=1221
+  _globals['_MODELCARD']._serialized_end=1919
+  _globals['_MODELCARD_FILESENTRY']._serialized_start=1774
+  _globals['_MODELCARD_FILESENTRY']._serialized_end=1818
+  _globals['_MODELCARD_SAMPLINGDEFAULTSENTRY']._serialized_start=1820
+  _globals['_MODELCARD_SAMPLINGDEFAULTSENTRY']._serialized_end=1875
+  _globals['_POOLINGCARD']._serialized_start=1922
+  _globals['_POOLINGCARD']._serialized_end=2301
+  _globals['_POOLINGCARD_PROMPTSENTRY']._serialized_start=2211
+  _globals['_POOLINGCARD_PROMPTSENTRY']._serialized_end=2257
+  _globals['_ADAPTERENTRY']._serialized_start=2303
+  _globals['_ADAPTERENTRY']._serialized_end=2396
+  _globals['_CHANGEADAPTERREQUEST']._serialized_start=2398
+  _globals['_CHANGEADAPTERREQUEST']._serialized_end=2463
+  _globals['_CHANGEADAPTERRESPONSE']._serialized_start=2465
+  _globals['_CHANGEADAPTERRESPONSE']._serialized_end=2531
+  _globals['_PINNEDMODEL']._serialized_start=2534
+  _globals['_PINNEDMODEL']._serialized_end=2673
+  _globals['_READINESS']._serialized_start=2676
+  _globals['_READINESS']._serialized_end=2955
+  _globals['_REQUESTUPDATE']._serialized_start=2958
+  _globals['_REQUESTUPDATE']._serialized_end=3290
+  _globals['_INTERRUPTION']._serialized_start=3292
+  _globals['_INTERRUPTION']._serialized_end=3419
+  _globals['_VISIONCARD']._serialized_start=3422
+  _globals['_VISIONCARD']._serialized_end=3575
+  _globals['_DISPATCH']._serialized_start=3578
+  _globals['_DISPATCH']._serialized_end=3748
 # @@protoc_insertion_point(module_scope)

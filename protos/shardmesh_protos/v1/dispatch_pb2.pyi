@@ -159,6 +159,7 @@ class Submission(_message.Message):
     WAS_INTERRUPTED_FIELD_NUMBER: _builtins.int
     IS_UNTRACED_FIELD_NUMBER: _builtins.int
     IMAGES_FIELD_NUMBER: _builtins.int
+    ADAPTER_FIELD_NUMBER: _builtins.int
     request_id: _builtins.int
     """Unique on this stream."""
     max_tokens: _builtins.int
@@ -181,9 +182,13 @@ class Submission(_message.Message):
     """Its last group was lost, so computing its tokens again is a recovery."""
     is_untraced: _builtins.bool
     """It has been submitted so often that its trace gets no more spans."""
+    adapter: _builtins.str
+    """The digest of its adapter, if it has one."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """The prompt, and then what has been generated."""
+        """The prompt, and then what has been generated. In an encoder's pair of texts, an id has its token
+        type times the vocabulary's size added.
+        """
 
     @_builtins.property
     def sampling(self) -> _tokens_pb2.Sampling:
@@ -215,10 +220,11 @@ class Submission(_message.Message):
         was_interrupted: _builtins.bool = ...,
         is_untraced: _builtins.bool = ...,
         images: _abc.Iterable[_tokens_pb2.ImageInput] | None = ...,
+        adapter: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "client", b"client", "generated", b"generated", "grammar", b"grammar", "images", b"images", "is_resumed", b"is_resumed", "is_untraced", b"is_untraced", "max_tokens", b"max_tokens", "priority", b"priority", "request_id", b"request_id", "sampling", b"sampling", "token_ids", b"token_ids", "tokens_alone", b"tokens_alone", "trace_context", b"trace_context", "was_interrupted", b"was_interrupted"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "cache_salt", b"cache_salt", "client", b"client", "generated", b"generated", "grammar", b"grammar", "images", b"images", "is_resumed", b"is_resumed", "is_untraced", b"is_untraced", "max_tokens", b"max_tokens", "priority", b"priority", "request_id", b"request_id", "sampling", b"sampling", "token_ids", b"token_ids", "tokens_alone", b"tokens_alone", "trace_context", b"trace_context", "was_interrupted", b"was_interrupted"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -338,6 +344,9 @@ class ModelCard(_message.Message):
     CHAT_TEMPLATE_KWARGS_FIELD_NUMBER: _builtins.int
     MAX_LOGPROBS_FIELD_NUMBER: _builtins.int
     MAX_NEW_TOKENS_FIELD_NUMBER: _builtins.int
+    POOLING_FIELD_NUMBER: _builtins.int
+    OWN_ADAPTER_FIELD_NUMBER: _builtins.int
+    CHANGES_ADAPTERS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The name that clients use."""
     vocab_size: _builtins.int
@@ -356,6 +365,8 @@ class ModelCard(_message.Message):
     """The operator's --max-logprobs."""
     max_new_tokens: _builtins.int
     """No answer is longer, if the operator has said so. Otherwise 0."""
+    changes_adapters: _builtins.bool
+    """Clients may load and unload adapters."""
     @_builtins.property
     def eos_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The end-of-text ids of the config and the generation config."""
@@ -376,6 +387,14 @@ class ModelCard(_message.Message):
     def aliases(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """More names that clients may use."""
 
+    @_builtins.property
+    def pooling(self) -> Global___PoolingCard:
+        """Set if the model embeds or scores, and does not generate."""
+
+    @_builtins.property
+    def own_adapter(self) -> Global___AdapterEntry:
+        """Set if MODEL is an adapter. Every request then gets it."""
+
     def __init__(
         self,
         *,
@@ -393,10 +412,13 @@ class ModelCard(_message.Message):
         chat_template_kwargs: _builtins.str = ...,
         max_logprobs: _builtins.int | None = ...,
         max_new_tokens: _builtins.int = ...,
+        pooling: Global___PoolingCard | None = ...,
+        own_adapter: Global___AdapterEntry | None = ...,
+        changes_adapters: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_chat_template", b"_chat_template", "_max_logprobs", b"_max_logprobs", "_seed", b"_seed", "chat_template", b"chat_template", "images", b"images", "max_logprobs", b"max_logprobs", "seed", b"seed"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_chat_template", b"_chat_template", "_max_logprobs", b"_max_logprobs", "_seed", b"_seed", "chat_template", b"chat_template", "images", b"images", "max_logprobs", b"max_logprobs", "own_adapter", b"own_adapter", "pooling", b"pooling", "seed", b"seed"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_chat_template", b"_chat_template", "_max_logprobs", b"_max_logprobs", "_seed", b"_seed", "aliases", b"aliases", "chat_template", b"chat_template", "chat_template_kwargs", b"chat_template_kwargs", "eos_token_ids", b"eos_token_ids", "files", b"files", "images", b"images", "max_logprobs", b"max_logprobs", "max_new_tokens", b"max_new_tokens", "name", b"name", "reasoning_parser", b"reasoning_parser", "sampling_defaults", b"sampling_defaults", "seed", b"seed", "tool_call_parser", b"tool_call_parser", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_chat_template", b"_chat_template", "_max_logprobs", b"_max_logprobs", "_seed", b"_seed", "aliases", b"aliases", "changes_adapters", b"changes_adapters", "chat_template", b"chat_template", "chat_template_kwargs", b"chat_template_kwargs", "eos_token_ids", b"eos_token_ids", "files", b"files", "images", b"images", "max_logprobs", b"max_logprobs", "max_new_tokens", b"max_new_tokens", "name", b"name", "own_adapter", b"own_adapter", "pooling", b"pooling", "reasoning_parser", b"reasoning_parser", "sampling_defaults", b"sampling_defaults", "seed", b"seed", "tool_call_parser", b"tool_call_parser", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__chat_template: _TypeAlias = _typing.Literal["chat_template"]  # noqa: Y015
     _WhichOneofArgType__chat_template: _TypeAlias = _typing.Literal["_chat_template", b"_chat_template"]  # noqa: Y015
@@ -412,6 +434,179 @@ class ModelCard(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__seed) -> _WhichOneofReturnType__seed | None: ...
 
 Global___ModelCard: _TypeAlias = ModelCard  # noqa: Y015
+
+@_typing.final
+class PoolingCard(_message.Message):
+    """How texts become a pooling model's inputs, and what is done with its results."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class PromptsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    TASK_FIELD_NUMBER: _builtins.int
+    DIMENSIONS_FIELD_NUMBER: _builtins.int
+    HAS_ACTIVATION_FIELD_NUMBER: _builtins.int
+    PROMPTS_FIELD_NUMBER: _builtins.int
+    DEFAULT_PROMPT_FIELD_NUMBER: _builtins.int
+    EXCLUDES_PROMPT_FIELD_NUMBER: _builtins.int
+    LOWERS_CASE_FIELD_NUMBER: _builtins.int
+    HAS_TOKEN_TYPES_FIELD_NUMBER: _builtins.int
+    TEMPLATE_VARIABLES_FIELD_NUMBER: _builtins.int
+    PADDING_TOKEN_ID_FIELD_NUMBER: _builtins.int
+    task: _builtins.str
+    """"embed" or "score"."""
+    dimensions: _builtins.int
+    """Of an embedding."""
+    has_activation: _builtins.bool
+    """Embeddings get the length 1, and scores go through a sigmoid."""
+    default_prompt: _builtins.str
+    """The name of the one that applies if a request names none."""
+    excludes_prompt: _builtins.bool
+    """A prompt's tokens are left out of the pooling."""
+    lowers_case: _builtins.bool
+    """Texts are put in lower case."""
+    has_token_types: _builtins.bool
+    """The model tells the two texts of a pair apart by token types."""
+    template_variables: _builtins.str
+    """If set, texts go through the chat template, with these variables as JSON."""
+    padding_token_id: _builtins.int
+    """A decoder scores the last token that is not this one."""
+    @_builtins.property
+    def prompts(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """What may be put before a text, by name."""
+
+    def __init__(
+        self,
+        *,
+        task: _builtins.str = ...,
+        dimensions: _builtins.int = ...,
+        has_activation: _builtins.bool = ...,
+        prompts: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        default_prompt: _builtins.str = ...,
+        excludes_prompt: _builtins.bool = ...,
+        lowers_case: _builtins.bool = ...,
+        has_token_types: _builtins.bool = ...,
+        template_variables: _builtins.str | None = ...,
+        padding_token_id: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_padding_token_id", b"_padding_token_id", "_template_variables", b"_template_variables", "padding_token_id", b"padding_token_id", "template_variables", b"template_variables"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_padding_token_id", b"_padding_token_id", "_template_variables", b"_template_variables", "default_prompt", b"default_prompt", "dimensions", b"dimensions", "excludes_prompt", b"excludes_prompt", "has_activation", b"has_activation", "has_token_types", b"has_token_types", "lowers_case", b"lowers_case", "padding_token_id", b"padding_token_id", "prompts", b"prompts", "task", b"task", "template_variables", b"template_variables"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__padding_token_id: _TypeAlias = _typing.Literal["padding_token_id"]  # noqa: Y015
+    _WhichOneofArgType__padding_token_id: _TypeAlias = _typing.Literal["_padding_token_id", b"_padding_token_id"]  # noqa: Y015
+    _WhichOneofReturnType__template_variables: _TypeAlias = _typing.Literal["template_variables"]  # noqa: Y015
+    _WhichOneofArgType__template_variables: _TypeAlias = _typing.Literal["_template_variables", b"_template_variables"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__padding_token_id) -> _WhichOneofReturnType__padding_token_id | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__template_variables) -> _WhichOneofReturnType__template_variables | None: ...
+
+Global___PoolingCard: _TypeAlias = PoolingCard  # noqa: Y015
+
+@_typing.final
+class AdapterEntry(_message.Message):
+    """The latest change to one adapter's name. Routers carry it to cells that lack it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    LOCATION_FIELD_NUMBER: _builtins.int
+    COMMIT_FIELD_NUMBER: _builtins.int
+    DIGEST_FIELD_NUMBER: _builtins.int
+    STAMP_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """What requests give as their model."""
+    location: _builtins.str
+    """A hub name, or a folder of the scheduler's. Empty once it is unloaded."""
+    commit: _builtins.str
+    """The hub's commit."""
+    digest: _builtins.str
+    """Stands for its weights and scales. Empty until a scheduler has read it."""
+    stamp: _builtins.int
+    """Later changes have larger ones. 0 if it comes from the scheduler's flags."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        location: _builtins.str = ...,
+        commit: _builtins.str = ...,
+        digest: _builtins.str = ...,
+        stamp: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["commit", b"commit", "digest", b"digest", "location", b"location", "name", b"name", "stamp", b"stamp"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AdapterEntry: _TypeAlias = AdapterEntry  # noqa: Y015
+
+@_typing.final
+class ChangeAdapterRequest(_message.Message):
+    """Asks for one change."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ENTRY_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def entry(self) -> Global___AdapterEntry:
+        """If it has a digest, other content is refused."""
+
+    def __init__(
+        self,
+        *,
+        entry: Global___AdapterEntry | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["entry", b"entry"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["entry", b"entry"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ChangeAdapterRequest: _TypeAlias = ChangeAdapterRequest  # noqa: Y015
+
+@_typing.final
+class ChangeAdapterResponse(_message.Message):
+    """Confirms a change."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ENTRY_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def entry(self) -> Global___AdapterEntry:
+        """As it is now."""
+
+    def __init__(
+        self,
+        *,
+        entry: Global___AdapterEntry | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["entry", b"entry"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["entry", b"entry"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ChangeAdapterResponse: _TypeAlias = ChangeAdapterResponse  # noqa: Y015
 
 @_typing.final
 class PinnedModel(_message.Message):
@@ -464,6 +659,8 @@ class Readiness(_message.Message):
     IS_DRAINING_FIELD_NUMBER: _builtins.int
     DRAIN_SECONDS_FIELD_NUMBER: _builtins.int
     PROGRESS_FIELD_NUMBER: _builtins.int
+    ADAPTERS_FIELD_NUMBER: _builtins.int
+    ADAPTER_DIGESTS_FIELD_NUMBER: _builtins.int
     ready: _builtins.bool
     """At least one group is serving."""
     reason: _builtins.str
@@ -484,6 +681,14 @@ class Readiness(_message.Message):
     def diagnosis(self) -> _inference_pb2.Diagnosis:
         """The first fault that `reason` tells of, if any."""
 
+    @_builtins.property
+    def adapters(self) -> _containers.RepeatedCompositeFieldContainer[Global___AdapterEntry]:
+        """The adapters, and those that were unloaded."""
+
+    @_builtins.property
+    def adapter_digests(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Those that a submission may name. An unloaded adapter stays for the answers that have begun."""
+
     def __init__(
         self,
         *,
@@ -496,10 +701,12 @@ class Readiness(_message.Message):
         is_draining: _builtins.bool = ...,
         drain_seconds: _builtins.float = ...,
         progress: _builtins.int = ...,
+        adapters: _abc.Iterable[Global___AdapterEntry] | None = ...,
+        adapter_digests: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["diagnosis", b"diagnosis"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["diagnosis", b"diagnosis", "drain_seconds", b"drain_seconds", "fingerprint", b"fingerprint", "groups", b"groups", "is_draining", b"is_draining", "max_model_len", b"max_model_len", "progress", b"progress", "ready", b"ready", "reason", b"reason"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_digests", b"adapter_digests", "adapters", b"adapters", "diagnosis", b"diagnosis", "drain_seconds", b"drain_seconds", "fingerprint", b"fingerprint", "groups", b"groups", "is_draining", b"is_draining", "max_model_len", b"max_model_len", "progress", b"progress", "ready", b"ready", "reason", b"reason"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -40,6 +40,11 @@ class DispatchStub:
                 request_serializer=shardmesh__protos_dot_v1_dot_dispatch__pb2.RouteRequest.SerializeToString,
                 response_deserializer=shardmesh__protos_dot_v1_dot_dispatch__pb2.RouteResponse.FromString,
                 _registered_method=True)
+        self.ChangeAdapter = channel.unary_unary(
+                '/shardmesh.v1.Dispatch/ChangeAdapter',
+                request_serializer=shardmesh__protos_dot_v1_dot_dispatch__pb2.ChangeAdapterRequest.SerializeToString,
+                response_deserializer=shardmesh__protos_dot_v1_dot_dispatch__pb2.ChangeAdapterResponse.FromString,
+                _registered_method=True)
 
 
 class DispatchServicer:
@@ -53,6 +58,13 @@ class DispatchServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ChangeAdapter(self, request, context):
+        """Loads or unloads an adapter, unless a later change is known. A refusal is INVALID_ARGUMENT.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_DispatchServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -60,6 +72,11 @@ def add_DispatchServicer_to_server(servicer, server):
                     servicer.Route,
                     request_deserializer=shardmesh__protos_dot_v1_dot_dispatch__pb2.RouteRequest.FromString,
                     response_serializer=shardmesh__protos_dot_v1_dot_dispatch__pb2.RouteResponse.SerializeToString,
+            ),
+            'ChangeAdapter': grpc.unary_unary_rpc_method_handler(
+                    servicer.ChangeAdapter,
+                    request_deserializer=shardmesh__protos_dot_v1_dot_dispatch__pb2.ChangeAdapterRequest.FromString,
+                    response_serializer=shardmesh__protos_dot_v1_dot_dispatch__pb2.ChangeAdapterResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -90,6 +107,33 @@ class Dispatch:
             '/shardmesh.v1.Dispatch/Route',
             shardmesh__protos_dot_v1_dot_dispatch__pb2.RouteRequest.SerializeToString,
             shardmesh__protos_dot_v1_dot_dispatch__pb2.RouteResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ChangeAdapter(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/shardmesh.v1.Dispatch/ChangeAdapter',
+            shardmesh__protos_dot_v1_dot_dispatch__pb2.ChangeAdapterRequest.SerializeToString,
+            shardmesh__protos_dot_v1_dot_dispatch__pb2.ChangeAdapterResponse.FromString,
             options,
             channel_credentials,
             insecure,

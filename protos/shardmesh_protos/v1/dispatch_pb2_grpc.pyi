@@ -35,6 +35,8 @@ class DispatchStub:
     def __new__(cls, channel: _aio.Channel) -> DispatchAsyncStub: ...
     Route: _grpc.StreamStreamMultiCallable[_dispatch_pb2.RouteRequest, _dispatch_pb2.RouteResponse]
     """Carries all of one router's requests. When it ends, they are cancelled."""
+    ChangeAdapter: _grpc.UnaryUnaryMultiCallable[_dispatch_pb2.ChangeAdapterRequest, _dispatch_pb2.ChangeAdapterResponse]
+    """Loads or unloads an adapter, unless a later change is known. A refusal is INVALID_ARGUMENT."""
 
 @_typing.type_check_only
 class DispatchAsyncStub(DispatchStub):
@@ -43,6 +45,8 @@ class DispatchAsyncStub(DispatchStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     Route: _aio.StreamStreamMultiCallable[_dispatch_pb2.RouteRequest, _dispatch_pb2.RouteResponse]  # type: ignore[assignment]
     """Carries all of one router's requests. When it ends, they are cancelled."""
+    ChangeAdapter: _aio.UnaryUnaryMultiCallable[_dispatch_pb2.ChangeAdapterRequest, _dispatch_pb2.ChangeAdapterResponse]  # type: ignore[assignment]
+    """Loads or unloads an adapter, unless a later change is known. A refusal is INVALID_ARGUMENT."""
 
 class DispatchServicer(metaclass=_abc_1.ABCMeta):
     """Served by the scheduler, for routers."""
@@ -54,5 +58,13 @@ class DispatchServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_dispatch_pb2.RouteResponse], _abc.AsyncIterator[_dispatch_pb2.RouteResponse]]:
         """Carries all of one router's requests. When it ends, they are cancelled."""
+
+    @_abc_1.abstractmethod
+    def ChangeAdapter(
+        self,
+        request: _dispatch_pb2.ChangeAdapterRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_dispatch_pb2.ChangeAdapterResponse, _abc.Awaitable[_dispatch_pb2.ChangeAdapterResponse]]:
+        """Loads or unloads an adapter, unless a later change is known. A refusal is INVALID_ARGUMENT."""
 
 def add_DispatchServicer_to_server(servicer: DispatchServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

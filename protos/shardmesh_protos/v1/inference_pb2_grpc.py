@@ -67,6 +67,26 @@ class InferenceStub:
                 request_serializer=shardmesh__protos_dot_v1_dot_inference__pb2.GetModelInfoRequest.SerializeToString,
                 response_deserializer=shardmesh__protos_dot_v1_dot_inference__pb2.GetModelInfoResponse.FromString,
                 _registered_method=True)
+        self.Embed = channel.unary_unary(
+                '/shardmesh.v1.Inference/Embed',
+                request_serializer=shardmesh__protos_dot_v1_dot_inference__pb2.EmbedRequest.SerializeToString,
+                response_deserializer=shardmesh__protos_dot_v1_dot_inference__pb2.EmbedResponse.FromString,
+                _registered_method=True)
+        self.Score = channel.unary_unary(
+                '/shardmesh.v1.Inference/Score',
+                request_serializer=shardmesh__protos_dot_v1_dot_inference__pb2.ScoreRequest.SerializeToString,
+                response_deserializer=shardmesh__protos_dot_v1_dot_inference__pb2.ScoreResponse.FromString,
+                _registered_method=True)
+        self.LoadLoraAdapter = channel.unary_unary(
+                '/shardmesh.v1.Inference/LoadLoraAdapter',
+                request_serializer=shardmesh__protos_dot_v1_dot_inference__pb2.LoadLoraAdapterRequest.SerializeToString,
+                response_deserializer=shardmesh__protos_dot_v1_dot_inference__pb2.LoadLoraAdapterResponse.FromString,
+                _registered_method=True)
+        self.UnloadLoraAdapter = channel.unary_unary(
+                '/shardmesh.v1.Inference/UnloadLoraAdapter',
+                request_serializer=shardmesh__protos_dot_v1_dot_inference__pb2.UnloadLoraAdapterRequest.SerializeToString,
+                response_deserializer=shardmesh__protos_dot_v1_dot_inference__pb2.UnloadLoraAdapterResponse.FromString,
+                _registered_method=True)
 
 
 class InferenceServicer:
@@ -118,6 +138,34 @@ class InferenceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Embed(self, request, context):
+        """Returns an embedding for each input.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Score(self, request, context):
+        """Scores pairs of a query and a document. An embedding model gives their cosine.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def LoadLoraAdapter(self, request, context):
+        """Serves a LoRA adapter under a name. The scheduler needs --allowed-lora-sources.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def UnloadLoraAdapter(self, request, context):
+        """Stops serving an adapter. Answers that have begun still finish.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_InferenceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -145,6 +193,26 @@ def add_InferenceServicer_to_server(servicer, server):
                     servicer.GetModelInfo,
                     request_deserializer=shardmesh__protos_dot_v1_dot_inference__pb2.GetModelInfoRequest.FromString,
                     response_serializer=shardmesh__protos_dot_v1_dot_inference__pb2.GetModelInfoResponse.SerializeToString,
+            ),
+            'Embed': grpc.unary_unary_rpc_method_handler(
+                    servicer.Embed,
+                    request_deserializer=shardmesh__protos_dot_v1_dot_inference__pb2.EmbedRequest.FromString,
+                    response_serializer=shardmesh__protos_dot_v1_dot_inference__pb2.EmbedResponse.SerializeToString,
+            ),
+            'Score': grpc.unary_unary_rpc_method_handler(
+                    servicer.Score,
+                    request_deserializer=shardmesh__protos_dot_v1_dot_inference__pb2.ScoreRequest.FromString,
+                    response_serializer=shardmesh__protos_dot_v1_dot_inference__pb2.ScoreResponse.SerializeToString,
+            ),
+            'LoadLoraAdapter': grpc.unary_unary_rpc_method_handler(
+                    servicer.LoadLoraAdapter,
+                    request_deserializer=shardmesh__protos_dot_v1_dot_inference__pb2.LoadLoraAdapterRequest.FromString,
+                    response_serializer=shardmesh__protos_dot_v1_dot_inference__pb2.LoadLoraAdapterResponse.SerializeToString,
+            ),
+            'UnloadLoraAdapter': grpc.unary_unary_rpc_method_handler(
+                    servicer.UnloadLoraAdapter,
+                    request_deserializer=shardmesh__protos_dot_v1_dot_inference__pb2.UnloadLoraAdapterRequest.FromString,
+                    response_serializer=shardmesh__protos_dot_v1_dot_inference__pb2.UnloadLoraAdapterResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -290,6 +358,114 @@ class Inference:
             '/shardmesh.v1.Inference/GetModelInfo',
             shardmesh__protos_dot_v1_dot_inference__pb2.GetModelInfoRequest.SerializeToString,
             shardmesh__protos_dot_v1_dot_inference__pb2.GetModelInfoResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Embed(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/shardmesh.v1.Inference/Embed',
+            shardmesh__protos_dot_v1_dot_inference__pb2.EmbedRequest.SerializeToString,
+            shardmesh__protos_dot_v1_dot_inference__pb2.EmbedResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Score(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/shardmesh.v1.Inference/Score',
+            shardmesh__protos_dot_v1_dot_inference__pb2.ScoreRequest.SerializeToString,
+            shardmesh__protos_dot_v1_dot_inference__pb2.ScoreResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def LoadLoraAdapter(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/shardmesh.v1.Inference/LoadLoraAdapter',
+            shardmesh__protos_dot_v1_dot_inference__pb2.LoadLoraAdapterRequest.SerializeToString,
+            shardmesh__protos_dot_v1_dot_inference__pb2.LoadLoraAdapterResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def UnloadLoraAdapter(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/shardmesh.v1.Inference/UnloadLoraAdapter',
+            shardmesh__protos_dot_v1_dot_inference__pb2.UnloadLoraAdapterRequest.SerializeToString,
+            shardmesh__protos_dot_v1_dot_inference__pb2.UnloadLoraAdapterResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -56,6 +56,14 @@ class InferenceStub:
     """Returns the text of token ids, special tokens included."""
     GetModelInfo: _grpc.UnaryUnaryMultiCallable[_inference_pb2.GetModelInfoRequest, _inference_pb2.GetModelInfoResponse]
     """Describes the served model."""
+    Embed: _grpc.UnaryUnaryMultiCallable[_inference_pb2.EmbedRequest, _inference_pb2.EmbedResponse]
+    """Returns an embedding for each input."""
+    Score: _grpc.UnaryUnaryMultiCallable[_inference_pb2.ScoreRequest, _inference_pb2.ScoreResponse]
+    """Scores pairs of a query and a document. An embedding model gives their cosine."""
+    LoadLoraAdapter: _grpc.UnaryUnaryMultiCallable[_inference_pb2.LoadLoraAdapterRequest, _inference_pb2.LoadLoraAdapterResponse]
+    """Serves a LoRA adapter under a name. The scheduler needs --allowed-lora-sources."""
+    UnloadLoraAdapter: _grpc.UnaryUnaryMultiCallable[_inference_pb2.UnloadLoraAdapterRequest, _inference_pb2.UnloadLoraAdapterResponse]
+    """Stops serving an adapter. Answers that have begun still finish."""
 
 @_typing.type_check_only
 class InferenceAsyncStub(InferenceStub):
@@ -85,6 +93,14 @@ class InferenceAsyncStub(InferenceStub):
     """Returns the text of token ids, special tokens included."""
     GetModelInfo: _aio.UnaryUnaryMultiCallable[_inference_pb2.GetModelInfoRequest, _inference_pb2.GetModelInfoResponse]  # type: ignore[assignment]
     """Describes the served model."""
+    Embed: _aio.UnaryUnaryMultiCallable[_inference_pb2.EmbedRequest, _inference_pb2.EmbedResponse]  # type: ignore[assignment]
+    """Returns an embedding for each input."""
+    Score: _aio.UnaryUnaryMultiCallable[_inference_pb2.ScoreRequest, _inference_pb2.ScoreResponse]  # type: ignore[assignment]
+    """Scores pairs of a query and a document. An embedding model gives their cosine."""
+    LoadLoraAdapter: _aio.UnaryUnaryMultiCallable[_inference_pb2.LoadLoraAdapterRequest, _inference_pb2.LoadLoraAdapterResponse]  # type: ignore[assignment]
+    """Serves a LoRA adapter under a name. The scheduler needs --allowed-lora-sources."""
+    UnloadLoraAdapter: _aio.UnaryUnaryMultiCallable[_inference_pb2.UnloadLoraAdapterRequest, _inference_pb2.UnloadLoraAdapterResponse]  # type: ignore[assignment]
+    """Stops serving an adapter. Answers that have begun still finish."""
 
 class InferenceServicer(metaclass=_abc_1.ABCMeta):
     """The public API, served by the router.
@@ -141,5 +157,37 @@ class InferenceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_inference_pb2.GetModelInfoResponse, _abc.Awaitable[_inference_pb2.GetModelInfoResponse]]:
         """Describes the served model."""
+
+    @_abc_1.abstractmethod
+    def Embed(
+        self,
+        request: _inference_pb2.EmbedRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_inference_pb2.EmbedResponse, _abc.Awaitable[_inference_pb2.EmbedResponse]]:
+        """Returns an embedding for each input."""
+
+    @_abc_1.abstractmethod
+    def Score(
+        self,
+        request: _inference_pb2.ScoreRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_inference_pb2.ScoreResponse, _abc.Awaitable[_inference_pb2.ScoreResponse]]:
+        """Scores pairs of a query and a document. An embedding model gives their cosine."""
+
+    @_abc_1.abstractmethod
+    def LoadLoraAdapter(
+        self,
+        request: _inference_pb2.LoadLoraAdapterRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_inference_pb2.LoadLoraAdapterResponse, _abc.Awaitable[_inference_pb2.LoadLoraAdapterResponse]]:
+        """Serves a LoRA adapter under a name. The scheduler needs --allowed-lora-sources."""
+
+    @_abc_1.abstractmethod
+    def UnloadLoraAdapter(
+        self,
+        request: _inference_pb2.UnloadLoraAdapterRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_inference_pb2.UnloadLoraAdapterResponse, _abc.Awaitable[_inference_pb2.UnloadLoraAdapterResponse]]:
+        """Stops serving an adapter. Answers that have begun still finish."""
 
 def add_InferenceServicer_to_server(servicer: InferenceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

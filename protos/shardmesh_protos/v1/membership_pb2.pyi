@@ -525,10 +525,13 @@ class JoinRankRequest(_message.Message):
     RENDEZVOUS_FIELD_NUMBER: _builtins.int
     TRIAL_FIELD_NUMBER: _builtins.int
     SPEED_FIELD_NUMBER: _builtins.int
+    ADAPTER_SLOT_FIELD_NUMBER: _builtins.int
     compiled_grammar_id: _builtins.int
     """Sequences may now use the grammar with this id."""
     rendezvous: _builtins.str
     """From rank 0: where its peers meet it, as HOST:PORT."""
+    adapter_slot: _builtins.int
+    """It has taken an AdapterPart for this slot."""
     @_builtins.property
     def hello(self) -> Global___RankHello:
         """The first message."""
@@ -569,12 +572,13 @@ class JoinRankRequest(_message.Message):
         rendezvous: _builtins.str = ...,
         trial: Global___TrialPassed | None = ...,
         speed: Global___DeviceSpeed | None = ...,
+        adapter_slot: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["compiled_grammar_id", b"compiled_grammar_id", "hello", b"hello", "loaded", b"loaded", "message", b"message", "phase", b"phase", "ready", b"ready", "rendezvous", b"rendezvous", "result", b"result", "speed", b"speed", "trial", b"trial"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["adapter_slot", b"adapter_slot", "compiled_grammar_id", b"compiled_grammar_id", "hello", b"hello", "loaded", b"loaded", "message", b"message", "phase", b"phase", "ready", b"ready", "rendezvous", b"rendezvous", "result", b"result", "speed", b"speed", "trial", b"trial"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["compiled_grammar_id", b"compiled_grammar_id", "hello", b"hello", "loaded", b"loaded", "message", b"message", "phase", b"phase", "ready", b"ready", "rendezvous", b"rendezvous", "result", b"result", "speed", b"speed", "trial", b"trial"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_slot", b"adapter_slot", "compiled_grammar_id", b"compiled_grammar_id", "hello", b"hello", "loaded", b"loaded", "message", b"message", "phase", b"phase", "ready", b"ready", "rendezvous", b"rendezvous", "result", b"result", "speed", b"speed", "trial", b"trial"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_message: _TypeAlias = _typing.Literal["hello", "phase", "ready", "result", "loaded", "compiled_grammar_id", "rendezvous", "trial", "speed"]  # noqa: Y015
+    _WhichOneofReturnType_message: _TypeAlias = _typing.Literal["hello", "phase", "ready", "result", "loaded", "compiled_grammar_id", "rendezvous", "trial", "speed", "adapter_slot"]  # noqa: Y015
     _WhichOneofArgType_message: _TypeAlias = _typing.Literal["message", b"message"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_message) -> _WhichOneofReturnType_message | None: ...
 
@@ -812,6 +816,7 @@ class JoinRankResponse(_message.Message):
     GRAMMAR_FIELD_NUMBER: _builtins.int
     VOCABULARY_FIELD_NUMBER: _builtins.int
     MEASURE_SPEED_FIELD_NUMBER: _builtins.int
+    ADAPTER_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def assignment(self) -> Global___Assignment:
         """The first message, sent once the group's hosts have passed their checks."""
@@ -840,6 +845,10 @@ class JoinRankResponse(_message.Message):
     def measure_speed(self) -> Global___MeasureSpeed:
         """May come before the first message."""
 
+    @_builtins.property
+    def adapter(self) -> Global___AdapterPart:
+        """At any time between steps."""
+
     def __init__(
         self,
         *,
@@ -850,16 +859,91 @@ class JoinRankResponse(_message.Message):
         grammar: Global___GrammarOrder | None = ...,
         vocabulary: _tokens_pb2.GrammarVocabulary | None = ...,
         measure_speed: Global___MeasureSpeed | None = ...,
+        adapter: Global___AdapterPart | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["assignment", b"assignment", "grammar", b"grammar", "load", b"load", "measure_speed", b"measure_speed", "message", b"message", "step", b"step", "vocabulary", b"vocabulary", "warm_up", b"warm_up"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "assignment", b"assignment", "grammar", b"grammar", "load", b"load", "measure_speed", b"measure_speed", "message", b"message", "step", b"step", "vocabulary", b"vocabulary", "warm_up", b"warm_up"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["assignment", b"assignment", "grammar", b"grammar", "load", b"load", "measure_speed", b"measure_speed", "message", b"message", "step", b"step", "vocabulary", b"vocabulary", "warm_up", b"warm_up"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "assignment", b"assignment", "grammar", b"grammar", "load", b"load", "measure_speed", b"measure_speed", "message", b"message", "step", b"step", "vocabulary", b"vocabulary", "warm_up", b"warm_up"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_message: _TypeAlias = _typing.Literal["assignment", "step", "load", "warm_up", "grammar", "vocabulary", "measure_speed"]  # noqa: Y015
+    _WhichOneofReturnType_message: _TypeAlias = _typing.Literal["assignment", "step", "load", "warm_up", "grammar", "vocabulary", "measure_speed", "adapter"]  # noqa: Y015
     _WhichOneofArgType_message: _TypeAlias = _typing.Literal["message", b"message"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_message) -> _WhichOneofReturnType_message | None: ...
 
 Global___JoinRankResponse: _TypeAlias = JoinRankResponse  # noqa: Y015
+
+@_typing.final
+class AdapterPart(_message.Message):
+    """Some whole layers of an adapter. The next part is sent once every rank has taken this one."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SLOT_FIELD_NUMBER: _builtins.int
+    IS_FIRST_FIELD_NUMBER: _builtins.int
+    MODULES_FIELD_NUMBER: _builtins.int
+    slot: _builtins.int
+    """From 1. No running sequence has it."""
+    is_first: _builtins.bool
+    """What the slot held before is dropped."""
+    @_builtins.property
+    def modules(self) -> _containers.RepeatedCompositeFieldContainer[Global___LoraFactors]:
+        """One for each module."""
+
+    def __init__(
+        self,
+        *,
+        slot: _builtins.int = ...,
+        is_first: _builtins.bool = ...,
+        modules: _abc.Iterable[Global___LoraFactors] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["is_first", b"is_first", "modules", b"modules", "slot", b"slot"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AdapterPart: _TypeAlias = AdapterPart  # noqa: Y015
+
+@_typing.final
+class LoraFactors(_message.Message):
+    """A module's result grows by scale * b * a * x."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MODULE_FIELD_NUMBER: _builtins.int
+    RANK_FIELD_NUMBER: _builtins.int
+    SCALE_FIELD_NUMBER: _builtins.int
+    DTYPE_FIELD_NUMBER: _builtins.int
+    A_FIELD_NUMBER: _builtins.int
+    B_FIELD_NUMBER: _builtins.int
+    module: _builtins.str
+    """As in the module's Piece."""
+    rank: _builtins.int
+    """The rows of `a`."""
+    scale: _builtins.float
+    """From the rank and the adapter's alpha."""
+    dtype: _builtins.str
+    """The type of both factors, by torch's name."""
+    a: _builtins.bytes
+    """[rank, input]"""
+    b: _builtins.bytes
+    """[output, rank]"""
+    def __init__(
+        self,
+        *,
+        module: _builtins.str = ...,
+        rank: _builtins.int = ...,
+        scale: _builtins.float = ...,
+        dtype: _builtins.str = ...,
+        a: _builtins.bytes = ...,
+        b: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["a", b"a", "b", b"b", "dtype", b"dtype", "module", b"module", "rank", b"rank", "scale", b"scale"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LoraFactors: _TypeAlias = LoraFactors  # noqa: Y015
 
 @_typing.final
 class WarmUp(_message.Message):
@@ -1002,6 +1086,8 @@ class RankSettings(_message.Message):
     EXPERT_PARALLEL_FIELD_NUMBER: _builtins.int
     FP8_CACHE_FIELD_NUMBER: _builtins.int
     TENSOR_SHARES_FIELD_NUMBER: _builtins.int
+    LORA_SLOTS_FIELD_NUMBER: _builtins.int
+    LORA_RANK_FIELD_NUMBER: _builtins.int
     dtype: _builtins.str
     """The weights' type in memory, or "auto"."""
     backend: _builtins.str
@@ -1036,6 +1122,10 @@ class RankSettings(_message.Message):
     """Ranks hold whole experts. Unset: where that is the better split."""
     fp8_cache: _builtins.bool
     """The KV cache holds FP8."""
+    lora_slots: _builtins.int
+    """How many adapters it holds at once. 0 without LoRA."""
+    lora_rank: _builtins.int
+    """The largest rank of any."""
     @_builtins.property
     def stage_layers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """How many layers each stage of the pipeline has. Its ranks are consecutive."""
@@ -1071,10 +1161,12 @@ class RankSettings(_message.Message):
         expert_parallel: _builtins.bool | None = ...,
         fp8_cache: _builtins.bool = ...,
         tensor_shares: _abc.Iterable[_builtins.int] | None = ...,
+        lora_slots: _builtins.int = ...,
+        lora_rank: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_expert_parallel", b"_expert_parallel", "_kv_cache_bytes", b"_kv_cache_bytes", "expert_parallel", b"expert_parallel", "kv_cache_bytes", b"kv_cache_bytes"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_expert_parallel", b"_expert_parallel", "_kv_cache_bytes", b"_kv_cache_bytes", "backend", b"backend", "draft_config_json", b"draft_config_json", "draft_tokens", b"draft_tokens", "dtype", b"dtype", "dummy_weights", b"dummy_weights", "enforce_eager", b"enforce_eager", "expert_parallel", b"expert_parallel", "fp8_cache", b"fp8_cache", "gpu_memory_utilization", b"gpu_memory_utilization", "int8", b"int8", "kv_cache_bytes", b"kv_cache_bytes", "kv_windows", b"kv_windows", "max_kv_tokens", b"max_kv_tokens", "max_length", b"max_length", "min_kv_tokens", b"min_kv_tokens", "mtp", b"mtp", "sequences", b"sequences", "stage_layers", b"stage_layers", "step_tokens", b"step_tokens", "tensor_shares", b"tensor_shares"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_expert_parallel", b"_expert_parallel", "_kv_cache_bytes", b"_kv_cache_bytes", "backend", b"backend", "draft_config_json", b"draft_config_json", "draft_tokens", b"draft_tokens", "dtype", b"dtype", "dummy_weights", b"dummy_weights", "enforce_eager", b"enforce_eager", "expert_parallel", b"expert_parallel", "fp8_cache", b"fp8_cache", "gpu_memory_utilization", b"gpu_memory_utilization", "int8", b"int8", "kv_cache_bytes", b"kv_cache_bytes", "kv_windows", b"kv_windows", "lora_rank", b"lora_rank", "lora_slots", b"lora_slots", "max_kv_tokens", b"max_kv_tokens", "max_length", b"max_length", "min_kv_tokens", b"min_kv_tokens", "mtp", b"mtp", "sequences", b"sequences", "stage_layers", b"stage_layers", "step_tokens", b"step_tokens", "tensor_shares", b"tensor_shares"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__expert_parallel: _TypeAlias = _typing.Literal["expert_parallel"]  # noqa: Y015
     _WhichOneofArgType__expert_parallel: _TypeAlias = _typing.Literal["_expert_parallel", b"_expert_parallel"]  # noqa: Y015
@@ -1182,6 +1274,7 @@ class Admission(_message.Message):
     MAX_LENGTH_FIELD_NUMBER: _builtins.int
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
     STATE_FIELD_NUMBER: _builtins.int
+    ADAPTER_SLOT_FIELD_NUMBER: _builtins.int
     sequence_id: _builtins.int
     """Unique in the scheduler."""
     prompt_length: _builtins.int
@@ -1192,6 +1285,8 @@ class Admission(_message.Message):
     """The most tokens that it may reach."""
     cached_tokens: _builtins.int
     """How many of its tokens come from the prefix cache. Its first chunk starts there."""
+    adapter_slot: _builtins.int
+    """That of its adapter, or 0."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The prompt and what was generated so far. The rank appends what it samples."""
@@ -1220,10 +1315,11 @@ class Admission(_message.Message):
         max_length: _builtins.int = ...,
         cached_tokens: _builtins.int = ...,
         state: Global___StateSlots | None = ...,
+        adapter_slot: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["sampling", b"sampling", "state", b"state"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "grammar_id", b"grammar_id", "images", b"images", "max_length", b"max_length", "prompt_length", b"prompt_length", "sampling", b"sampling", "sequence_id", b"sequence_id", "state", b"state", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_slot", b"adapter_slot", "cached_tokens", b"cached_tokens", "grammar_id", b"grammar_id", "images", b"images", "max_length", b"max_length", "prompt_length", b"prompt_length", "sampling", b"sampling", "sequence_id", b"sequence_id", "state", b"state", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

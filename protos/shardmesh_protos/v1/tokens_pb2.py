@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n shardmesh_protos/v1/tokens.proto\x12\x0cshardmesh.v1\"\x87\x04\n\x08Sampling\x12\x13\n\x0btemperature\x18\x01 \x01(\x02\x12\r\n\x05top_k\x18\x02 \x01(\r\x12\r\n\x05top_p\x18\x03 \x01(\x02\x12\r\n\x05min_p\x18\x04 \x01(\x02\x12\x18\n\x10presence_penalty\x18\x05 \x01(\x02\x12\x19\n\x11\x66requency_penalty\x18\x06 \x01(\x02\x12\x1a\n\x12repetition_penalty\x18\x07 \x01(\x02\x12\x0c\n\x04seed\x18\x08 \x01(\x03\x12\x0e\n\x06\x63hoice\x18\t \x01(\r\x12\x15\n\x08logprobs\x18\n \x01(\rH\x00\x88\x01\x01\x12\x1c\n\x0fprompt_logprobs\x18\x0b \x01(\rH\x01\x88\x01\x01\x12\x39\n\nlogit_bias\x18\x0c \x03(\x0b\x32%.shardmesh.v1.Sampling.LogitBiasEntry\x12\x16\n\x0estop_token_ids\x18\r \x03(\r\x12\x12\n\nmin_tokens\x18\x0e \x01(\r\x12\x15\n\rfirst_padding\x18\x0f \x01(\r\x12\x19\n\x11\x61llowed_token_ids\x18\x10 \x03(\r\x12)\n\tbad_words\x18\x11 \x03(\x0b\x32\x16.shardmesh.v1.TokenRun\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x02:\x02\x38\x01\x42\x0b\n\t_logprobsB\x12\n\x10_prompt_logprobs\"\x1d\n\x08TokenRun\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\"\x83\x01\n\x0cSampledToken\x12\x10\n\x08token_id\x18\x01 \x01(\r\x12\x0f\n\x07logprob\x18\x02 \x01(\x02\x12\x15\n\rtop_token_ids\x18\x03 \x03(\r\x12\x14\n\x0ctop_logprobs\x18\x04 \x03(\x02\x12\x0c\n\x04rank\x18\x05 \x01(\r\x12\x15\n\rgrammar_fault\x18\x06 \x01(\t\"I\n\x0cPromptScores\x12\r\n\x05start\x18\x01 \x01(\r\x12*\n\x06tokens\x18\x02 \x03(\x0b\x32\x1a.shardmesh.v1.SampledToken\"P\n\x11GrammarVocabulary\x12\x16\n\x0etokenizer_json\x18\x01 \x01(\t\x12\x0c\n\x04size\x18\x02 \x01(\r\x12\x15\n\reos_token_ids\x18\x03 \x03(\r\"u\n\nImageInput\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12\x0e\n\x06\x64igest\x18\x02 \x01(\x0c\x12\x0e\n\x06starts\x18\x03 \x03(\r\x12\x13\n\x0btile_tokens\x18\x04 \x01(\r\x12\x13\n\x0bis_attended\x18\x05 \x01(\x08\x12\x0f\n\x07\x63olumns\x18\x06 \x01(\rb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n shardmesh_protos/v1/tokens.proto\x12\x0cshardmesh.v1\"\xa0\x04\n\x08Sampling\x12\x13\n\x0btemperature\x18\x01 \x01(\x02\x12\r\n\x05top_k\x18\x02 \x01(\r\x12\r\n\x05top_p\x18\x03 \x01(\x02\x12\r\n\x05min_p\x18\x04 \x01(\x02\x12\x18\n\x10presence_penalty\x18\x05 \x01(\x02\x12\x19\n\x11\x66requency_penalty\x18\x06 \x01(\x02\x12\x1a\n\x12repetition_penalty\x18\x07 \x01(\x02\x12\x0c\n\x04seed\x18\x08 \x01(\x03\x12\x0e\n\x06\x63hoice\x18\t \x01(\r\x12\x15\n\x08logprobs\x18\n \x01(\rH\x00\x88\x01\x01\x12\x1c\n\x0fprompt_logprobs\x18\x0b \x01(\rH\x01\x88\x01\x01\x12\x39\n\nlogit_bias\x18\x0c \x03(\x0b\x32%.shardmesh.v1.Sampling.LogitBiasEntry\x12\x16\n\x0estop_token_ids\x18\r \x03(\r\x12\x12\n\nmin_tokens\x18\x0e \x01(\r\x12\x15\n\rfirst_padding\x18\x0f \x01(\r\x12\x19\n\x11\x61llowed_token_ids\x18\x10 \x03(\r\x12)\n\tbad_words\x18\x11 \x03(\x0b\x32\x16.shardmesh.v1.TokenRun\x12\x17\n\x0funpooled_tokens\x18\x12 \x01(\r\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x02:\x02\x38\x01\x42\x0b\n\t_logprobsB\x12\n\x10_prompt_logprobs\"\x1d\n\x08TokenRun\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\"\x93\x01\n\x0cSampledToken\x12\x10\n\x08token_id\x18\x01 \x01(\r\x12\x0f\n\x07logprob\x18\x02 \x01(\x02\x12\x15\n\rtop_token_ids\x18\x03 \x03(\r\x12\x14\n\x0ctop_logprobs\x18\x04 \x03(\x02\x12\x0c\n\x04rank\x18\x05 \x01(\r\x12\x15\n\rgrammar_fault\x18\x06 \x01(\t\x12\x0e\n\x06pooled\x18\x07 \x01(\x0c\"I\n\x0cPromptScores\x12\r\n\x05start\x18\x01 \x01(\r\x12*\n\x06tokens\x18\x02 \x03(\x0b\x32\x1a.shardmesh.v1.SampledToken\"P\n\x11GrammarVocabulary\x12\x16\n\x0etokenizer_json\x18\x01 \x01(\t\x12\x0c\n\x04size\x18\x02 \x01(\r\x12\x15\n\reos_token_ids\x18\x03 \x03(\r\"u\n\nImageInput\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12\x0e\n\x06\x64igest\x18\x02 \x01(\x0c\x12\x0e\n\x06starts\x18\x03 \x03(\r\x12\x13\n\x0btile_tokens\x18\x04 \x01(\r\x12\x13\n\x0bis_attended\x18\x05 \x01(\x08\x12\x0f\n\x07\x63olumns\x18\x06 \x01(\rb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,17 +34,17 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_SAMPLING_LOGITBIASENTRY']._loaded_options = None
   _globals['_SAMPLING_LOGITBIASENTRY']._serialized_options = b'8\001'
   _globals['_SAMPLING']._serialized_start=51
-  _globals['_SAMPLING']._serialized_end=570
-  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_start=489
-  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_end=537
-  _globals['_TOKENRUN']._serialized_start=572
-  _globals['_TOKENRUN']._serialized_end=601
-  _globals['_SAMPLEDTOKEN']._serialized_start=604
-  _globals['_SAMPLEDTOKEN']._serialized_end=735
-  _globals['_PROMPTSCORES']._serialized_start=737
-  _globals['_PROMPTSCORES']._serialized_end=810
-  _globals['_GRAMMARVOCABULARY']._serialized_start=812
-  _globals['_GRAMMARVOCABULARY']._serialized_end=892
-  _globals['_IMAGEINPUT']._serialized_start=894
-  _globals['_IMAGEINPUT']._serialized_end=1011
+  _globals['_SAMPLING']._serialized_end=595
+  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_start=514
+  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_end=562
+  _globals['_TOKENRUN']._serialized_start=597
+  _globals['_TOKENRUN']._serialized_end=626
+  _globals['_SAMPLEDTOKEN']._serialized_start=629
+  _globals['_SAMPLEDTOKEN']._serialized_end=776
+  _globals['_PROMPTSCORES']._serialized_start=778
+  _globals['_PROMPTSCORES']._serialized_end=851
+  _globals['_GRAMMARVOCABULARY']._serialized_start=853
+  _globals['_GRAMMARVOCABULARY']._serialized_end=933
+  _globals['_IMAGEINPUT']._serialized_start=935
+  _globals['_IMAGEINPUT']._serialized_end=1052
 # @@protoc_insertion_point(module_scope)

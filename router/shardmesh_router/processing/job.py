@@ -25,7 +25,7 @@ _MAX_LOGPROBS = 20  # unless the operator has set another limit
 
 class Job:
     def __init__(self, target: Target, request: Request, caller: Caller) -> None:
-        model, self.version, context = target
+        self.target, model, context = target, target.model, target.context
         params = request.params
         defaults = {k: v for k, v in model.defaults.items() if k not in params.model_fields_set}
         if (most := model.card.max_new_tokens) and (params.max_tokens or 0) > most:
@@ -105,6 +105,7 @@ class Job:
                 grammar=self._grammar,
                 client=self._caller.client,
                 images=prompt.images,
+                adapter=self.target.adapter.digest,
             )
             first.sampling.seed = seed
             submissions.append(first)

@@ -11,6 +11,7 @@ from shardmesh_protos.v1.dispatch_pb2 import ModelCard
 from shardmesh_protos.v1.tokens_pb2 import GrammarVocabulary
 from shardmesh_router.bounded_cache import BoundedCache
 from shardmesh_router.errors import ContextOverflow, Invalid
+from shardmesh_router.pooling import Operation
 from shardmesh_router.processing.answer import EncodedPrompt
 from shardmesh_router.processing.chat.markup import Markup
 from shardmesh_router.processing.chat.messages import Chat
@@ -18,6 +19,7 @@ from shardmesh_router.processing.chat.template import Template, TemplateError
 from shardmesh_router.processing.grammar.builder import GrammarBuilder
 from shardmesh_router.processing.images.placeholders import ImagePlaceholders
 from shardmesh_router.processing.images.sources import LoadedImage
+from shardmesh_router.processing.pooling_tokenizer import PoolingTokenizer
 from shardmesh_router.processing.tokenizer import load_tokenizer
 from shardmesh_router.processing.vocabulary import Vocabulary
 from shardmesh_router.request import Params, Prompt
@@ -34,6 +36,9 @@ class Model:
         self.seeds = random.Random(card.seed if card.HasField("seed") else None)
         self.defaults = _checked_defaults(card)
         self._tokenizer = load_tokenizer(card)
+        self.pooling_tokenizer = None
+        if card.HasField("pooling"):
+            self.pooling_tokenizer = PoolingTokenizer(self._tokenizer, card)
         self.template = _checked_template(self._tokenizer, card)
         self._other_templates = BoundedCache[str, Template](8)
         self.vocabulary = Vocabulary(self._tokenizer)
@@ -46,6 +51,13 @@ class Model:
         self._placeholders = None
         if card.images.most:
             self._placeholders = ImagePlaceholders(card.images, self._tokenizer)
+
+    @property
+    def task(self) -> str:
+        return self.card.pooling.task or "generate"
+
+    def can(self, operation: Operation) -> bool:
+        return operation == self.task or (operation, self.task) == ("score", "embed")
 
     def images_of(self, prompt: Prompt) -> dict[str, str | bytes]:
         """By the names of their fields."""
@@ -118,7 +130,7 @@ class Model:
 
     def _grammar_vocabulary(self) -> GrammarVocabulary | None:
         backend = getattr(self._tokenizer, "backend_tokenizer", None)
-        if not backend or not self.grammar_eos_token_ids:
+        if not backend or not self.grammar_eos_token_ids or self.pooling_tokenizer:
             return None
         return GrammarVocabulary(
             tokenizer_json=backend.to_str(),
@@ -133,7 +145,7 @@ def _checked_template(tokenizer: Any, card: ModelCard) -> Template:
     except TemplateError as error:
         fix = "Give the scheduler a correct one with --chat-template FILE."
         raise OperatorError(f"{error} {fix}") from None
-    if template.doubt:
+    if template.doubt and not card.HasField("pooling"):
         _log.warning(
             "The chat template of %s %s. %s--chat-template or --tool-call-parser can change that.",
             *(card.name, template.doubt),

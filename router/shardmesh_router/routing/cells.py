@@ -75,6 +75,7 @@ class Cells:
             if (link.is_finishing if draining else link.is_open)
             and link.version == version
             and link.readiness.max_model_len >= needed
+            and link.has_adapter(submission.adapter)
         ]
 
     def choose(
@@ -84,9 +85,8 @@ class Cells:
         if len(links) == 1 or not by_prefix:
             return min(links, key=lambda link: link.load)
         start = tuple(submission.token_ids[: _PREFIX_LENGTHS[0]])
-        keys = {
-            n: hash((submission.cache_salt, start[:n])) for n in _PREFIX_LENGTHS if n <= len(start)
-        }
+        salt = submission.cache_salt, submission.adapter
+        keys = {n: hash((salt, start[:n])) for n in _PREFIX_LENGTHS if n <= len(start)}
         held = {self._last_sent.get(key): n for n, key in reversed(keys.items())}
         best = min(links, key=lambda link: link.load - prefix_bonus(held.get(link, 0)))
         for key in keys.values():

@@ -6,10 +6,10 @@ import functools
 import time
 from array import array
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from shardmesh_common.tasks import Mailbox
-from shardmesh_protos.v1.dispatch_pb2 import Interruption, Submission
+from shardmesh_protos.v1.dispatch_pb2 import AdapterEntry, Interruption, Submission
 from shardmesh_protos.v1.inference_pb2 import FINISH_REASON_LENGTH
 from shardmesh_router.errors import Overloaded, RequestError, Superseded
 from shardmesh_router.routing.catalog import RESTART_SECONDS
@@ -32,6 +32,7 @@ class RoutingPolicy:
     least_length: int  # the shortest context that could hold the request
     recovery_timeout: float  # seconds to wait for a cell between two tokens
     start_timeout: float  # and at the start
+    adapter: AdapterEntry = field(default_factory=AdapterEntry)
 
 
 class _AnswerState:
@@ -65,7 +66,7 @@ class _AnswerState:
         rest.generated, rest.is_resumed = len(self.tokens), True
         self.resumptions += not self.was_interrupted
         rest.was_interrupted = self.was_interrupted
-        rest.is_untraced = self.resumptions > _TRACED_RESUMPTIONS and not self.was_interrupted
+        rest.is_untraced |= self.resumptions > _TRACED_RESUMPTIONS and not self.was_interrupted
         rest.tokens_alone = self.crash_history.tokens_alone(len(self.tokens))
         if self.tokens:
             rest.sampling.ClearField("prompt_logprobs")
@@ -193,7 +194,8 @@ class RequestStream:
     def _starts_over(self) -> bool:
         """Until its first token, a request may be prepared anew for another version."""
         name, length = self._policy.version.name, self._policy.least_length
-        if self._has_tokens or not self._cells.catalog.can_start(name, length):
+        adapter = self._policy.adapter.name
+        if self._has_tokens or not self._cells.catalog.can_start(name, length, adapter):
             return False
         # A suspect stays while its version is there, or it could bring down each version in turn.
         is_suspect = any(answer.crash_history.count for answer in self._answers.values())
@@ -213,7 +215,7 @@ class RequestStream:
                 return
         self._waiting = None
         if not self._try_submit():
-            self.fail(self._cells.catalog.unavailable(self._policy.version))
+            self.fail(self._cells.catalog.unavailable(self._policy.version, self._policy.adapter))
 
     def _deadline_by_progress(self) -> float:
         """However long a model takes to load, a request waits for as long as that advances."""

@@ -8,7 +8,7 @@ import logging
 import socket
 import time
 from collections.abc import AsyncIterable, Awaitable, Callable, Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import grpc
 
@@ -32,6 +32,7 @@ from shardmesh_protos.v1 import dispatch_pb2 as pb
 from shardmesh_protos.v1.dispatch_pb2_grpc import DispatchStub
 from shardmesh_protos.v1.inference_pb2 import Diagnosis
 from shardmesh_protos.v1.status_pb2 import GetStatusResponse
+from shardmesh_router.errors import Invalid, Unavailable
 from shardmesh_router.processing.model import Model
 from shardmesh_router.routing.cell_reports import CellReports
 
@@ -41,6 +42,7 @@ _MESSAGE_BYTES = 32 * 2**20
 _RETRY_SECONDS = 2
 _FAULT_SECONDS = 20  # one that no retry has met again for so long is over
 _RELOAD_SECONDS = 60  # loading a tokenizer pauses other streams, so a bad one is not tried often
+ADAPTER_SECONDS = 300  # to download and read one
 _RECEIPT = pb.RouteRequest(is_receipt=True)
 
 Update = pb.RequestUpdate | int  # an integer is a plain token
@@ -65,6 +67,9 @@ class SchedulerLink:
         self.readiness = pb.Readiness(reason=unreachable(address))
         self.reports: CellReports | None = None  # while it is connected
         self.model: Model | None = None  # the last that it served
+        self.adapters: dict[str, pb.AdapterEntry] = {}  # likewise, by name
+        self._adapter_digests: set[str] = set()
+        self._stub: Any = None  # once it has told its adapters, and while it is connected
         self.version = Version("", "")
         self.fault: Diagnosis | None = None  # why it is set aside
         self.is_retired = False  # its scheduler was told to stop, and none has taken its place
@@ -103,6 +108,35 @@ class SchedulerLink:
     def load(self) -> float:
         """This router's answers there, for each group."""
         return len(self._listeners) / max(1, self.readiness.groups)
+
+    @property
+    def changes_adapters(self) -> bool:
+        return bool(self._stub and self.model and self.model.card.changes_adapters)
+
+    def has_adapter(self, digest: str) -> bool:
+        return not digest or digest in self._adapter_digests
+
+    async def change_adapter(self, entry: pb.AdapterEntry) -> pb.AdapterEntry:
+        request = pb.ChangeAdapterRequest(entry=entry)
+        lost = f"The scheduler at {self.address} went away. Try again."
+        if not self._stub:
+            raise Unavailable(lost)
+        metadata = token_metadata(self._token)
+        call = self._stub.ChangeAdapter(request, metadata=metadata, timeout=ADAPTER_SECONDS)
+        try:
+            await call.code()  # a call that gRPC cancels with its channel must not cancel this task
+            response: pb.ChangeAdapterResponse | None = None if call.cancelled() else await call
+        except grpc.aio.AioRpcError as error:
+            if error.code() == grpc.StatusCode.INVALID_ARGUMENT:
+                raise Invalid("It cannot be loaded.", "lora_path", error.details() or "") from None
+            if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
+                lost = f"The adapter was not read within {ADAPTER_SECONDS} s. Try again."
+            response = None
+        finally:
+            call.cancel()
+        if not response:
+            raise Unavailable(lost)
+        return response.entry
 
     async def run(self) -> None:
         """Whatever is wrong with this cell, it is set aside and tried again."""
@@ -146,11 +180,11 @@ class SchedulerLink:
     async def _run_stream(self, channel: grpc.aio.Channel) -> None:
         hello = pb.RouterHello(host=socket.gethostname(), source=source_digests([PROTOCOL]))
         metadata = *token_metadata(self._token), (ROUTER_HELLO_KEY, hello.SerializeToString())
-        call = DispatchStub(channel).Route(metadata=metadata)
+        call = (stub := DispatchStub(channel)).Route(metadata=metadata)
         self._outbox, self.reports = Mailbox(), CellReports(channel, self._token)
         self._is_finished = False
         try:
-            await race(self._read(call), self._write(call))
+            await race(self._read(call, stub), self._write(call))
         except grpc.aio.AioRpcError as error:
             self.is_retired |= error.details() == STOPPED
             raise
@@ -158,7 +192,7 @@ class SchedulerLink:
             self._close()
 
     def _close(self) -> None:
-        self.reports, self._stopped_at = None, time.monotonic()
+        self.reports, self._stub, self._stopped_at = None, None, time.monotonic()
         self._set_closed()
         listeners, self._listeners = self._listeners, {}
         for listener in listeners.values():
@@ -209,11 +243,13 @@ class SchedulerLink:
             self._outbox.put(pb.RouteRequest(grammar_vocabulary=vocabulary))
         log_event(_log, logging.INFO, f"Connected to the scheduler at {self.address}")
 
-    async def _read(self, messages: AsyncIterable[pb.RouteResponse]) -> None:
+    async def _read(self, messages: AsyncIterable[pb.RouteResponse], stub: Any) -> None:
         async for message in messages:
             if message.HasField("model"):
                 await self._load(message.model)
             if message.HasField("readiness"):
+                self.adapters = {entry.name: entry for entry in message.readiness.adapters}
+                self._stub, self._adapter_digests = stub, {*message.readiness.adapter_digests}
                 self._set(message.readiness)
             tokens, passed = zip(message.request_ids, message.token_ids, strict=True), 0
             for update in message.updates:

@@ -45,7 +45,7 @@ async function poll() {
   showDiagnoses(data);
   showCells(data.cells);
   showEvents(data);
-  offerModels(data.models);
+  offerModels(data.models.filter(({ task }) => task === "generate"));
   plot(data);
 }
 

@@ -18,7 +18,7 @@ def _histogram(name: str, meaning: str) -> Histogram:
     return Histogram(f"shardmesh_{name}", meaning, ["model"], buckets=SECONDS, registry=_EVENTS)
 
 
-REQUESTS = _counter("requests", "Requests to generate that have ended.", "outcome")
+REQUESTS = _counter("requests", "Requests to generate, embed or score that have ended.", "outcome")
 _PROMPT_TOKENS = _counter("prompt_tokens", "Tokens of prompts that were answered.")
 _OUTPUT_TOKENS = _counter("output_tokens", "Tokens that were generated for clients.")
 _RECOVERIES = _counter("recoveries", "Times that an answer resumed after its group was lost.")

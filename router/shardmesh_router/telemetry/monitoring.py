@@ -84,8 +84,11 @@ def _add_status_page(app: fastapi.FastAPI, engine: Engine) -> None:
         links = engine.cells.links
         cells = await together(*map(SchedulerLink.status, links))
         models = [
-            {"name": model.card.name, "has_chat_template": bool(model.template.source)}
+            {"name": name, "task": model.task, "has_chat_template": bool(model.template.source)}
             for model in engine.catalog.models()
+            for name in dict.fromkeys(
+                [model.card.name, *engine.catalog.adapters.of(model.card.name)]
+            )
         ]
         found = {
             "models": models,

@@ -25,6 +25,7 @@ from shardmesh_router.request import Params, client_request_id
 from shardmesh_router.telemetry import metrics
 
 LOG = logging.getLogger(__name__)
+POOLING_OPERATIONS = {"embed": "embeddings", "score": "score"}
 _MAX_INTERRUPTION_SPANS = 16
 _MAX_REASON_CHARS = 300
 _TRACED_PARAMS = (
@@ -34,19 +35,19 @@ _TRACED_PARAMS = (
 
 
 @contextlib.contextmanager
-def recording_refusal(is_chat: bool, headers: Mapping[str, str]) -> Iterator[None]:
+def recording_refusal(operation: str, headers: Mapping[str, str]) -> Iterator[None]:
     """Around the checks that come before the engine, which records all that passes them."""
     arrived = time.monotonic()
     try:
         yield
     except RequestError:
-        with Record(is_chat, "", headers, arrived):
+        with Record(operation, "", headers, arrived):
             raise
 
 
 class Record:
-    def __init__(self, is_chat: bool, id: str, headers: Mapping[str, str], arrived: float) -> None:
-        self._operation = "chat" if is_chat else "text_completion"
+    def __init__(self, operation: str, id: str, headers: Mapping[str, str], arrived: float) -> None:
+        self._operation = operation
         self._arrived = arrived
         start = time.time_ns() - int(1e9 * (time.monotonic() - arrived))
         attributes = {"gen_ai.operation.name": self._operation, "gen_ai.provider.name": "shardmesh"}
@@ -67,14 +68,15 @@ class Record:
         self._finish_reasons: dict[int, str] = {}
         self._is_complete = False
 
-    def name_model(self, model: str) -> None:
+    def name_model(self, model: str, name: str) -> None:
+        """`name` may be an adapter's. Clients can make any number of those, so no metric has it."""
         self._model, self._metrics = model, metrics.of_model(model)
-        self._span.update_name(f"{self._operation} {model}")
-        self._span.set_attributes({"gen_ai.request.model": model, "gen_ai.response.model": model})
+        self._span.update_name(f"{self._operation} {name}")
+        self._span.set_attributes({"gen_ai.request.model": name, "gen_ai.response.model": name})
 
-    def tokenizing(self, params: Params) -> None:
+    def tokenizing(self, params: Params | None = None) -> None:
         self._enter("tokenize")
-        if self._span.is_recording():
+        if params and self._span.is_recording():
             given = {name: getattr(params, name) for name in _TRACED_PARAMS}
             given["choice.count"] = params.n if params.n > 1 else None
             for name, value in given.items():
@@ -120,12 +122,14 @@ class Record:
         if piece.finish_reason:
             self._finish_reasons[piece.index] = piece.finish_reason
         if piece.usage:
-            self._is_complete = True
             last = max(self._last_token_at.values(), default=self._arrived) - self._arrived
             piece.token_seconds = self._first_token_seconds or 0, last
-            self._metrics.duration.observe(time.monotonic() - self._arrived)
-            cached = piece.usage.cached_tokens
-            self._span.set_attribute("gen_ai.usage.cache_read.input_tokens", cached)
+            self.complete(piece.usage.cached_tokens)
+
+    def complete(self, cached_tokens: int) -> None:
+        self._is_complete = True
+        self._metrics.duration.observe(time.monotonic() - self._arrived)
+        self._span.set_attribute("gen_ai.usage.cache_read.input_tokens", cached_tokens)
 
     def __enter__(self) -> "Record":
         return self

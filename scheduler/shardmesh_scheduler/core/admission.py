@@ -33,6 +33,7 @@ def admissible(
     # Prompts take their blocks chunk by chunk, but none starts unless all of them fit. Each running
     # sequence also keeps room to grow, or the new one would soon be preempted.
     growth = len(limits.kv_layout.tables)
+    room = limits.step_tokens  # for prompts that cannot be chunked
     reserved = sum(cache.blocks_to_finish(one) for one in running if one.unplanned > 1)
     for _ in range(_MAX_PASSED if prefilling else limits.sequences):
         if len(running) >= limits.sequences or looked_up > _LOOKED_UP_TOKENS:
@@ -40,6 +41,8 @@ def admissible(
         if cache.states and not cache.states.pool.available:
             return
         if not (sequence := waiting.next_of(held, passed)):
+            return
+        if not limits.chunks_prompts and (room := room - len(sequence.tokens)) < 0:
             return
         if cache.is_awaiting(sequence):
             passed.add(sequence)

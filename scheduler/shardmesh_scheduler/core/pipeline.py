@@ -20,7 +20,7 @@ def next_microbatch(
     into as many equal steps as there are stages.
     """
     stages, budget = limits.stages, limits.step_tokens
-    if stages == 1:
+    if stages == 1 or not limits.chunks_prompts:
         return running, budget
     ready = [one for one in running if one.planned < len(one.tokens)]
     decoding = [one for one in ready if one.unplanned == 1][: math.ceil(len(running) / stages)]

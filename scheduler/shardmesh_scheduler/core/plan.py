@@ -20,6 +20,8 @@ class Limits:
     # On CPU a full step takes so long that one more, queued behind it, only delays new requests.
     queues_behind_full_step: bool = True
     kv_layout: KvLayout = field(default_factory=KvLayout)
+    chunks_prompts: bool = True  # an encoder takes each in one step
+    adapter_slots: int = 0
     state_slots: int = 0  # none for a model without recurrent layers
 
 

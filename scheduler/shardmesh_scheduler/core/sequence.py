@@ -36,6 +36,7 @@ class Sequence:
         *,
         priority: int = 0,
         salt: str = "",
+        adapter: str = "",
         scores_prompt: bool = False,
         client: int = 0,
         images: Iterable[PromptImage] = (),
@@ -64,7 +65,10 @@ class Sequence:
         self._prompt_blocks = len(self.tokens) // BLOCK_TOKENS
         self._prompt_hashes: list[bytes] = []  # which sequences with the same prompt share
         self._later_hashes: list[bytes] = []
-        self._salt = hashlib.blake2b(salt.encode(), digest_size=16, person=b"salt").digest()
+        salted = hashlib.blake2b(
+            salt.encode(), digest_size=16, key=adapter.encode(), person=b"salt"
+        )
+        self._salt = salted.digest()
         self._scores_prompt = scores_prompt
 
     def resume(self, generated: int, tokens_alone: int) -> None:

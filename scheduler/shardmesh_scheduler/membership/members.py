@@ -106,6 +106,7 @@ class Rank:
     span_attributes: dict[str, str] = field(default_factory=dict)
     on_result: Callable[["Rank", pb.StepResult], None] = lambda *_: None
     on_compiled: Callable[[int], None] = lambda *_: None
+    on_adapter_part: Callable[[int], None] = lambda *_: None
     outbox: Mailbox[pb.JoinRankResponse] = field(default_factory=Mailbox)
 
     def tell(self, **message: Any) -> None:

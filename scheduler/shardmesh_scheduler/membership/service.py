@@ -85,6 +85,9 @@ class MembershipService(MembershipServicer):
                 case "compiled_grammar_id":
                     rank.on_compiled(request.compiled_grammar_id)
                     continue
+                case "adapter_slot":
+                    rank.on_adapter_part(request.adapter_slot)
+                    continue
                 case "phase":
                     phase = rank.phase = request.phase
                     if phase.name != logged or time.monotonic() > due:

@@ -12,6 +12,7 @@ from shardmesh_common.network.dialling import ROUTER_HELLO_KEY, STOPPED
 from shardmesh_common.source import PROTOCOL, source_digests
 from shardmesh_common.tasks import Mailbox, Signal, race, wait_up_to
 from shardmesh_common.telemetry.history import log_event
+from shardmesh_models.errors import ModelError
 from shardmesh_protos.v1 import dispatch_pb2 as pb
 from shardmesh_protos.v1.dispatch_pb2_grpc import DispatchServicer
 from shardmesh_scheduler.bring_up import skew
@@ -25,6 +26,7 @@ _TOKENS_PER_RECEIPT = 128
 _CONFIRM_SECONDS = 0.5
 # Reading so many takes some milliseconds, after which results and other routers get their turn.
 _TOKENS_AT_ONCE = 2**18
+_MAX_ERROR_CHARS = 1500  # it travels as metadata
 
 
 class DispatchService(DispatchServicer):
@@ -67,6 +69,15 @@ class DispatchService(DispatchServicer):
             self._finish(router)
         if stopping.is_set():
             await context.abort(grpc.StatusCode.UNAVAILABLE, STOPPED)
+
+    async def ChangeAdapter(
+        self, request: pb.ChangeAdapterRequest, context: Any
+    ) -> pb.ChangeAdapterResponse:
+        try:
+            return pb.ChangeAdapterResponse(entry=await self._cell.change_adapter(request.entry))
+        except ModelError as error:
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error)[:_MAX_ERROR_CHARS])
+            raise
 
     def _finish(self, router: "_Router") -> None:
         self._unfinished.discard(router)
@@ -115,7 +126,12 @@ class _Router:
     async def _submit(self, submissions: Iterable[pb.Submission]) -> None:
         ids, previous, tokens = [], None, 0
         for submission in submissions:
-            request = self._requests[submission.request_id] = Request(submission, self._reply)
+            adapter = self._cell.adapters.contents.get(submission.adapter)
+            request = Request(submission, self._reply, adapter)
+            if submission.adapter and not adapter:  # its router has not heard yet
+                request.hand_back(pb.Interruption(reason="Its adapter has been unloaded."))
+                continue
+            self._requests[submission.request_id] = request
             if previous:
                 request.sequence.share_hashes(previous.sequence)
             self._cell.submit(previous := request)

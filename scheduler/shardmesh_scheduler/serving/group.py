@@ -12,6 +12,7 @@ from shardmesh_models.kv_layout import KvLayout
 from shardmesh_protos.v1 import membership_pb2 as pb
 from shardmesh_protos.v1.dispatch_pb2 import Interruption
 from shardmesh_protos.v1.tokens_pb2 import PromptScores, SampledToken
+from shardmesh_scheduler.adapters.slots import AdapterSlots
 from shardmesh_scheduler.core.plan import Limits, Plan
 from shardmesh_scheduler.core.planner import Planner
 from shardmesh_scheduler.membership.members import Rank
@@ -54,6 +55,10 @@ def limits_of(
 ) -> Limits:
     # A GPU has its steps queued ahead and cores to spare, and a pipeline needs steps in flight.
     is_serial = device == "cpu" and ready[0].is_synchronous and settings.pipeline_parallel_size == 1
+    architecture = model.architecture
+    pooling = architecture and architecture.pooling
+    # Pooling all of an input's states needs them computed, and the cache has only keys and values.
+    reads_all_states = bool(pooling and pooling.modes != ("lasttoken",))
     return Limits(
         kv_blocks=min(one.kv_blocks for one in ready),
         kv_layout=KvLayout.of_windows(
@@ -62,12 +67,14 @@ def limits_of(
         state_slots=min((one.state_slots for one in ready if one.state_slots), default=0),
         sequences=settings.sequences(device),
         step_tokens=settings.step_tokens(device),
-        prefix_caching=settings.enable_prefix_caching,
+        prefix_caching=settings.enable_prefix_caching and not reads_all_states,
+        chunks_prompts=not (architecture and architecture.family.is_encoder),
+        adapter_slots=model.rank_settings.lora_slots,
         stages=settings.pipeline_parallel_size,
         draft_tokens=model.rank_settings.draft_tokens,
-        passes=_MAX_PASSES if settings.pipeline_parallel_size == 1 else 1,
+        passes=_MAX_PASSES if settings.pipeline_parallel_size == 1 and not pooling else 1,
         step_seconds=_CPU_STEP_SECONDS if device == "cpu" else _GPU_STEP_SECONDS,
-        queues_behind_full_step=not is_serial,
+        queues_behind_full_step=not is_serial or bool(pooling),
     )
 
 
@@ -89,9 +96,11 @@ class Group:
         self._by_client: Counter[int] = Counter()
         self._arrivals: set[int] = set()  # the requests that no step has passed over yet
         self.grammars = Grammars(ranks[-len(ranks) // limits.stages])
+        self._adapters = AdapterSlots(ranks, limits.adapter_slots, self._plan_if_ready)
         self._stages, self._step_seconds = limits.stages, limits.step_seconds
         for rank in ranks:
             rank.on_result, rank.on_compiled = self.confirm, self._release
+            rank.on_adapter_part = self._confirm_adapter_part
 
     @property
     def waiting(self) -> int:
@@ -120,8 +129,7 @@ class Group:
 
     def withdraw(self, request: Request) -> None:
         """Take out a movable request, for another group."""
-        del self.requests[request.sequence.id]
-        self._by_client[request.sequence.client] -= 1
+        self._remove(request)
         self.planner.waiting.discard(request.sequence)
         request.is_resumed, request.grammar_id = True, 0
         request.sequence.too_few_blocks = -math.inf
@@ -136,6 +144,7 @@ class Group:
         """Unconfirmed steps are dropped: an aborted collective can give wrong numbers quietly."""
         for rank in self.ranks:
             rank.on_result, rank.on_compiled = lambda *_: None, lambda _: None
+            rank.on_adapter_part = lambda _: None
         for id, request in self.requests.items():
             interruption = Interruption(reason=failure or "", is_planned=failure is None)
             if crash and (sequence := self.planner.running.get(id)):
@@ -150,12 +159,14 @@ class Group:
         self.requests[request.sequence.id] = request
         self._by_client[request.sequence.client] += 1
         self._arrivals.add(request.sequence.id)
-        if request.grammar_id or not request.grammar:
-            self.planner.add(request.sequence)
+        if request.adapter:
+            self._adapters.acquire(request, request.adapter)
+        else:
+            self._plan_if_ready(request)
 
     def cancel(self, request: Request) -> None:
-        if self.requests.pop(request.sequence.id, None):
-            self._by_client[request.sequence.client] -= 1
+        if request.sequence.id in self.requests:
+            self._remove(request)
             self._arrivals.discard(request.sequence.id)
             self.planner.end(request.sequence)
             request.close()
@@ -191,8 +202,22 @@ class Group:
             for sequence, row, finish in self.planner.apply(step.plan, token_ids, step.counts):
                 self.requests[sequence.id].deliver(token_ids[row], details.get(row), finish)
                 if finish:
-                    del self.requests[sequence.id]
-                    self._by_client[sequence.client] -= 1
+                    self._remove(self.requests[sequence.id])
+        self.send_steps()
+
+    def _plan_if_ready(self, request: Request) -> None:
+        has_grammar = request.grammar_id or not request.grammar
+        if has_grammar and (request.adapter_slot or not request.adapter):
+            self.planner.add(request.sequence)
+
+    def _remove(self, request: Request) -> None:
+        del self.requests[request.sequence.id]
+        self._by_client[request.sequence.client] -= 1
+        if request.adapter:
+            self._adapters.release(request, request.adapter)
+
+    def _confirm_adapter_part(self, slot: int) -> None:
+        self._adapters.confirm(slot)
         self.send_steps()
 
     def _account_for(self, step: _SentStep) -> None:
@@ -212,7 +237,7 @@ class Group:
     def _release(self, grammar_id: int) -> None:
         for request in self.grammars.confirm(grammar_id):
             if not request.sequence.ended:
-                self.planner.add(request.sequence)
+                self._plan_if_ready(request)
         self.send_steps()
 
     def _step_message(self, plan: Plan) -> pb.JoinRankResponse:

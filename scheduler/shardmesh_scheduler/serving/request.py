@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 
 from shardmesh_common.finish_reasons import FINISH_REASONS
+from shardmesh_models.checkpoints.adapters import Adapter
 from shardmesh_protos.v1.dispatch_pb2 import Interruption, RequestUpdate, Submission
 from shardmesh_protos.v1.membership_pb2 import Admission, StateSlots
 from shardmesh_protos.v1.tokens_pb2 import ImageInput, PromptScores, SampledToken, Sampling
@@ -18,7 +19,10 @@ _sequence_ids = itertools.count()
 
 class Request:
     def __init__(
-        self, submission: Submission, reply: Callable[[int, RequestUpdate | int], None]
+        self,
+        submission: Submission,
+        reply: Callable[[int, RequestUpdate | int], None],
+        adapter: Adapter | None = None,
     ) -> None:
         """`reply` takes the submission's id, and an update or a plain token."""
         self.sequence = Sequence(
@@ -28,6 +32,7 @@ class Request:
             submission.sampling.stop_token_ids,
             priority=submission.priority,
             salt=submission.cache_salt,
+            adapter=submission.adapter,
             scores_prompt=submission.sampling.HasField("prompt_logprobs"),
             client=submission.client,
             images=map(_prompt_image, submission.images),
@@ -36,6 +41,8 @@ class Request:
         self.is_resumed = submission.is_resumed
         self.grammar = submission.grammar
         self.grammar_id = 0  # on its group's sampling rank, once it is compiled there
+        self.adapter = adapter
+        self.adapter_slot = 0  # likewise, once its ranks have the adapter
         self._prompt_scores = PromptScores()
         self._id = submission.request_id
         self._sampling = Sampling()
@@ -69,6 +76,7 @@ class Request:
             prompt_length=self.sequence.prompt_length,
             sampling=self._sampling,
             grammar_id=self.grammar_id,
+            adapter_slot=self.adapter_slot,
             images=self._images,
             max_length=self.sequence.max_length,
             cached_tokens=self.sequence.computed,

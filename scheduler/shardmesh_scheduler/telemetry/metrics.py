@@ -22,6 +22,7 @@ def _histogram(name: str, meaning: str) -> Histogram:
 PREFIX_QUERIED = _counter("prefix_cache_queried_tokens", "Tokens looked for in the prefix cache.")
 PREFIX_HITS = _counter("prefix_cache_hit_tokens", "Tokens found in the prefix cache.")
 PREEMPTIONS = _counter("preemptions", "Times that an answer gave up its KV blocks.")
+ADAPTER_LOADS = _counter("adapter_loads", "Times that an adapter was sent to a group's ranks.")
 GROUP_FAILURES = _counter("group_failures", "Times that a serving group was lost.")
 DIAGNOSES = _counter("diagnoses", "Faults that were found.", "code")
 QUEUE_SECONDS = _histogram("queue_seconds", "From an answer's arrival to its first step.")

@@ -4,6 +4,7 @@
 #include <string>
 
 #include "instruction_sets.h"
+#include "packed_lora.h"
 #include "packed_moe.h"
 #include "state_layout.h"
 #include "step_layout.h"
@@ -40,13 +41,36 @@ class Kernels {
 
   void pack_into(int file, bool is_filled) { packer_.arena.use_file(file, is_filled); }
   PackedMatrix map_next() { return packer_.map_next(); }
+  int64_t lanes() const { return set_.lanes; }
   void seal() { packer_.arena.seal(); }
 
   NewRows matmul(const PackedMatrix& packed, const Rows& x) {
     const Matrix& matrix = own(packed);
     require(packed.takes(x.shape(1)), "x does not match the matrix");
     return new_rows(x.shape(0), matrix.outputs, [&](float* out) {
-      set_.matmul(pool_, matrix, x.data(), x.shape(1), x.shape(0), out);
+      set_.matmul(pool_, matrix, x.data(), x.shape(1), x.shape(0), nullptr, out);
+    });
+  }
+
+  NewRows matmul_with_loras(const PackedMatrix& packed, const PackedLoras& loras,
+                            const LoraStep& step, const Rows& x) {
+    const Matrix& matrix = own(packed);
+    const size_t rows = x.shape(0), width = x.shape(1);
+    require(packed.takes(width) && step.slots.size() == rows, "x does not match the step");
+    std::vector<LoraRow> by_row(rows);
+    std::vector<int32_t> order;
+    size_t floats = 0;
+    for (const int32_t row : step.order)
+      if (const Lora* lora = loras.find(step.slots[row], matrix, set_.lanes, width)) {
+        by_row[row].lora = lora, floats += lora->rank;
+        order.push_back(row);
+      }
+    shrunk_.resize(std::max(floats, shrunk_.size()));
+    for (const int32_t row : order) by_row[row].shrunk = &shrunk_[floats -= by_row[row].lora->rank];
+    return new_rows(rows, matrix.outputs, [&](float* out) {
+      set_.shrink(pool_, by_row.data(), order.data(), order.size(), x.data(), width);
+      set_.matmul(pool_, matrix, x.data(), width, rows, order.empty() ? nullptr : by_row.data(),
+                  out);
     });
   }
 
@@ -149,7 +173,7 @@ class Kernels {
                          const Cache& cache) {
     const int64_t width = heads.size + heads.rope_size;
     require_fit(step, heads.rope_size, cache, width * heads.value_bytes);
-    require(step.is_plain, "latent attention has neither windows nor caps");
+    require(step.is_plain, "latent attention is causal, and has neither windows nor caps");
     require_shape(queries, step.rows, heads.queries * heads.size,
                   "the queries do not match the step");
     require_shape(ropes, step.rows, heads.queries * heads.rope_size,
@@ -235,7 +259,7 @@ class Kernels {
   const KernelSet& set_;
   ThreadPool pool_;
   Packer packer_{set_, pool_};
-  std::vector<float> partials_;
+  std::vector<float> partials_, shrunk_;
 };
 
 }  // namespace shardmesh

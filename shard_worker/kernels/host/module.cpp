@@ -31,11 +31,16 @@ void bind_weights(nb::module_& module) {
       .value("relu", Activation::relu)
       .value("relu2", Activation::relu2)
       .value("sigmoid", Activation::sigmoid)
-      .value("clamped_swiglu", Activation::clamped_swiglu);
+      .value("clamped_swiglu", Activation::clamped_swiglu)
+      .value("gelu", Activation::gelu);
   nb::class_<PackedMatrix>(module, "PackedMatrix").def_ro("nbytes", &PackedMatrix::bytes);
   nb::class_<PackedMoe>(module, "PackedMoe")
       .def(nb::init<PackedMatrix, std::vector<float>, std::vector<float>, int64_t, int64_t, int64_t,
                     bool, bool, int64_t, std::vector<PackedMoe::Pair>>());
+  nb::class_<PackedLoras>(module, "PackedLoras")
+      .def(nb::init<>())
+      .def("set", &PackedLoras::set)
+      .def("clear", &PackedLoras::clear);
   nb::class_<Routed>(module, "Routed").def_ro("starts", &Routed::starts);
   nb::class_<HeldNorm>(module, "Norm")
       .def("__init__", [](HeldNorm* self, std::vector<float> weight, std::vector<float> bias,
@@ -49,7 +54,8 @@ void bind_weights(nb::module_& module) {
 void bind_layouts(nb::module_& module) {
   nb::class_<StepLayout>(module, "StepLayout")
       .def(nb::init<std::vector<StepLayout::Chunk>, const StepLayout::Positions&,
-                    const StepLayout::Rope&, float, int64_t, float>());
+                    const StepLayout::Rope&, float, int64_t, float, bool>());
+  nb::class_<LoraStep>(module, "LoraStep").def(nb::init<std::vector<uint32_t>>());
   nb::class_<StateLayout>(module, "StateLayout")
       .def(nb::init<const std::vector<StateLayout::Chunk>&>());
   module.attr("INT16_HEAD_UNIT") = kMostLanes;
@@ -94,11 +100,13 @@ void bind_kernels(nb::module_& module) {
   // Without noconvert, an array of another type would be copied, and writes to it lost.
   nb::class_<Kernels>(module, "Kernels")
       .def(nb::init<const std::string&, int>())
+      .def_prop_ro("lanes", &Kernels::lanes)
       .def("pack", &Kernels::pack, without_gil)
       .def("pack_into", &Kernels::pack_into)
       .def("map_next", &Kernels::map_next)
       .def("seal", &Kernels::seal)
       .def("matmul", &Kernels::matmul)
+      .def("matmul_with_loras", &Kernels::matmul_with_loras)
       .def("matmul_per_head", &Kernels::matmul_per_head)
       .def("route", &Kernels::route, without_gil)
       .def("expert_neurons", &Kernels::expert_neurons)

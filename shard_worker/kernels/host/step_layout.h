@@ -23,8 +23,8 @@ class StepLayout {
 
   // Without `rope_positions`, a token's own position is that on every axis.
   StepLayout(std::vector<Chunk> chunks, const Positions& rope_positions, const Rope& rope,
-             float scale, int64_t window, float cap)
-      : is_plain(!window && !cap), chunks_(std::move(chunks)), window_(window) {
+             float scale, int64_t window, float cap, bool is_causal)
+      : is_plain(is_causal && !window && !cap), chunks_(std::move(chunks)), window_(window) {
     if (window < 0) throw std::invalid_argument("the window is negative");
     for (const auto& [start, count, blocks] : chunks_) {
       if (start < 0 || count < 1 || start + count > std::ssize(blocks) * kBlockTokens)
@@ -35,7 +35,10 @@ class StepLayout {
       for (int64_t done = 0; done < count; done += kRunTokens) {
         runs_.push_back(
             {rows + done, start + done, std::min(kRunTokens, count - done), blocks.data()});
-        count == 1 && start >= kSegmentTokens ? add_split(runs_.back()) : add_whole(runs_.back());
+        if (count == 1 && start >= kSegmentTokens)
+          add_split(runs_.back());
+        else
+          add_whole(runs_.back(), is_causal ? 0 : start + count - 1);
       }
       rows += count;
     }
@@ -59,7 +62,7 @@ class StepLayout {
     return true;
   }
 
-  const bool is_plain;  // it has neither a window nor a cap
+  const bool is_plain;  // it is causal, and has neither a window nor a cap
   AttentionBatch batch;
   int64_t rows = 0, blocks_needed = 0, partials = 0;
 
@@ -95,10 +98,12 @@ class StepLayout {
     return {row, window_ ? std::max<int64_t>(0, position + 1 - window_) : 0, position + 1, 0};
   }
 
-  void add_whole(const TokenRun& run) {
+  // Each token sees up to its own position, or to `last_seen` if that is later.
+  void add_whole(const TokenRun& run, int64_t last_seen) {
     const int64_t first = std::ssize(readers_);
     for (int64_t token = 0; token < run.count; ++token)
-      readers_.push_back(reader_at(run.first_row + token, run.first_position + token));
+      readers_.push_back(
+          reader_at(run.first_row + token, std::max(last_seen, run.first_position + token)));
     shares_.push_back({first, run.count, readers_[first].first / kSegmentTokens,
                        (readers_.back().context - 1) / kSegmentTokens + 1, run.blocks, true});
   }

@@ -13,8 +13,8 @@
 namespace shardmesh::isa {
 
 extern const KernelSet SHARDMESH_ISA = {
-    SHARDMESH_NAME(SHARDMESH_ISA), kLanes, kMayHaveVnni, pack, matmul, matmul_per_head, lookup,
-    route, expert_neurons, expert_results, sum_results, add_norm, norm_heads, attend,
+    SHARDMESH_NAME(SHARDMESH_ISA), kLanes, kMayHaveVnni, pack, matmul, shrink, matmul_per_head,
+    lookup, route, expert_neurons, expert_results, sum_results, add_norm, norm_heads, attend,
     attend_latents, select_tokens, recur, sample};
 
 }  // namespace shardmesh::isa

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from shardmesh_models.sharding import Heads, LatentHeads, StateHeads
+from shardmesh_models.specs.architecture import LoraLimits
 from shardmesh_models.specs.attention import Attention
 from shardmesh_models.specs.ffns import Activation, MoeSpec
 from shardmesh_worker.weights.matrix import Matrix, Weights
@@ -161,6 +162,41 @@ class Linear(Protocol[Rows]):
         """Rows of the matrix, and zeros for ids outside it."""
 
 
+class LoraShape(NamedTuple):
+    """Of a linear layer that gives the outputs of several modules in a row, or gate and up."""
+
+    inputs: int
+    outputs: tuple[int, ...]
+
+
+class Factors(NamedTuple):
+    """An adapter adds scale * b * a * x to a module's result. Their values are at most 1."""
+
+    a: Tensor  # [rank, input]
+    b: Tensor  # [output, rank]
+    scale: float
+
+
+class AdaptedLinear(Protocol[Rows]):
+    def __call__(self, x: Rows, /) -> Rows: ...
+
+    def load(self, slot: int, modules: Sequence[Factors | None]) -> None:
+        """Replaces what the slot held."""
+
+
+class Loras(Protocol[Rows]):
+    """Makes the linear layers to whose rows adapters apply. Slot 0 stands for the base model."""
+
+    def begin_step(self, slots: NDArray[np.int64], wanted: Sequence[int] | None) -> None:
+        """Each row's slot. Layers get either all rows, or the `wanted` ones, which ascend."""
+
+    def linear(self, weights: Weights, shape: LoraShape) -> AdaptedLinear[Rows]: ...
+
+    def gated_linear(
+        self, gate: Weights, up: Weights | None, activation: Activation, shape: LoraShape
+    ) -> AdaptedLinear[Rows]: ...
+
+
 class PagedAttention(Protocol[Rows]):
     """For the layers that one block table serves."""
 
@@ -170,7 +206,7 @@ class PagedAttention(Protocol[Rows]):
         """Those of the step's tokens."""
 
     def __call__(self, layer: int, qkv: Rows, sinks: Any = None, /) -> Rows:
-        """Rotate q and k, cache k and v, and attend causally. May overwrite `qkv`.
+        """Rotate q and k, cache k and v, and attend. May overwrite `qkv`.
 
         Rows that have only queries read what an earlier call has cached. `sinks` is a vector with
         a score for each head, which takes a share of attention and adds nothing.
@@ -253,6 +289,8 @@ class Backend(Protocol[Rows]):
         self, gate: Weights, up: Weights | None, activation: Activation
     ) -> Callable[[Rows], Rows]:
         """x -> activation(gate(x)) * up(x)"""
+
+    def loras(self, limits: LoraLimits) -> Loras[Rows]: ...
 
     def per_head_linear(self, matrices: Tensor) -> Callable[[Rows], Rows]:
         """Each head's part of a row, times its own of these [head, output, input]."""

@@ -1,6 +1,5 @@
 """Plain torch on any device: slow, easy to read, and the oracle for the other back ends."""
 
-import functools
 from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
@@ -9,8 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from shardmesh_models.sharding import BLOCK_TOKENS, Heads, LatentHeads, StateHeads
+from shardmesh_models.specs.architecture import LoraLimits
 from shardmesh_models.specs.attention import Attention
-from shardmesh_models.specs.ffns import SWIGLU_ALPHA, SWIGLU_LIMIT, Activation, MoeSpec
+from shardmesh_models.specs.ffns import Activation, MoeSpec
+from shardmesh_worker.backends.activations import activated
 from shardmesh_worker.backends.interface import (
     Capabilities,
     Draw,
@@ -23,6 +24,7 @@ from shardmesh_worker.backends.interface import (
 from shardmesh_worker.backends.moe import HostMoe
 from shardmesh_worker.backends.reference_attention import ReferenceAttention
 from shardmesh_worker.backends.reference_latent import ReferenceLatentAttention
+from shardmesh_worker.backends.reference_lora import ReferenceLoras
 from shardmesh_worker.backends.reference_recurrence import ReferenceState
 from shardmesh_worker.backends.staging import start_upload
 from shardmesh_worker.sampling.host_sampler import HostSampler
@@ -33,13 +35,6 @@ from shardmesh_worker.weights.matrix import Dense, Matrix, Weights
 from shardmesh_worker.weights.mxfp4 import Mxfp4
 
 _LOW_32_BITS = 0xFFFFFFFF
-_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
-    "silu": F.silu,
-    "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
-    "relu": F.relu,
-    "relu2": lambda x: F.relu(x).square(),
-    "sigmoid": F.sigmoid,
-}
 
 
 class ReferenceBackend:
@@ -63,6 +58,9 @@ class ReferenceBackend:
             return lambda x: activated(gate_linear(x), activation)
         up_linear = self.linear(up)
         return lambda x: activated(gate_linear(x), activation, up_linear(x))
+
+    def loras(self, limits: LoraLimits) -> ReferenceLoras:
+        return ReferenceLoras(self, limits, self.dtype)
 
     def per_head_linear(self, matrices: Tensor) -> Callable[[Tensor], Tensor]:
         held = self._place(matrices)
@@ -148,14 +146,6 @@ class _Linear:
 
     def lookup(self, ids: Ids) -> Tensor:
         return look_up(self._matrix.weights, ids)
-
-
-def activated(gate: Tensor, activation: Activation, up: Tensor | None = None) -> Tensor:
-    if activation == "clamped_swiglu":
-        assert up is not None
-        gate, up = gate.clamp(max=SWIGLU_LIMIT), up.clamp(-SWIGLU_LIMIT, SWIGLU_LIMIT)
-        return gate * (SWIGLU_ALPHA * gate).sigmoid() * (up + 1)
-    return _ACTIVATIONS[activation](gate) if up is None else _ACTIVATIONS[activation](gate) * up
 
 
 def look_up(matrix: Tensor, ids: Ids) -> Tensor:

@@ -101,7 +101,7 @@ class ReferenceAttention(PagedStep):
         self, layer: int, queries: Tensor, context: _Context, sinks: Tensor | None
     ) -> Tensor:
         """Both `queries` and the result are [head, token, dimension]."""
-        _, scale, window, cap = self._layers[layer]
+        _, scale, window, cap, _ = attention = self._layers[layer]
         seen = range(max(0, context.new.start + 1 - window) if window else 0, context.new.stop)
         key_tiles = in_tiles(seen, TILE_NUMBERS // (len(queries) * self._heads.size))
         if len(key_tiles) == 1 and not cap and sinks is None:  # torch's fused kernel is faster
@@ -110,7 +110,7 @@ class ReferenceAttention(PagedStep):
                 F.scaled_dot_product_attention(
                     queries[None, :, rows], keys, values, visible, scale=scale
                 )[0]
-                for rows, visible in self._query_tiles(context, seen, window)
+                for rows, visible in self._query_tiles(context, seen, attention)
             ]
             return torch.cat(parts, dim=1)
 
@@ -123,7 +123,7 @@ class ReferenceAttention(PagedStep):
             total += 1
         for tile in key_tiles:
             keys, values = self._read(layer, context, tile, mixed.dtype)
-            for rows, visible in self._query_tiles(context, tile, window):
+            for rows, visible in self._query_tiles(context, tile, attention):
                 scores = (queries[:, rows].float() @ keys.mT).mul_(scale)
                 if cap:
                     scores.div_(cap).tanh_().mul_(cap)
@@ -143,15 +143,16 @@ class ReferenceAttention(PagedStep):
         return held[:, :, self._kv_of_query].to(dtype).transpose(1, 2)
 
     def _query_tiles(
-        self, context: _Context, keys: range, window: int
+        self, context: _Context, keys: range, attention: Attention
     ) -> Iterator[tuple[slice, Tensor]]:
         """Some rows of the span, and which of the keys each of them sees."""
         first = context.new.start
         for tile in in_tiles(context.new, TILE_NUMBERS // (len(self._heads.queries) * len(keys))):
             visible = torch.ones((len(tile), len(keys)), dtype=torch.bool, device=self._device)
-            visible.tril_(tile.start - keys.start)
-            if window:
-                visible.triu_(tile.start - keys.start + 1 - window)
+            if attention.is_causal:
+                visible.tril_(tile.start - keys.start)
+            if attention.window:
+                visible.triu_(tile.start - keys.start + 1 - attention.window)
             yield slice(tile.start - first, tile.stop - first), visible
 
 

@@ -40,6 +40,8 @@ _FFNS: dict[type, Any] = {
 def block_of(layer: LayerReader[Rows]) -> "Block[Rows]":
     if isinstance(layer.spec.mixer, CrossAttentionSpec):
         return GatedBlock(layer)
+    if layer.shard.model.family.is_encoder:
+        return PostNormBlock(layer)
     return ScaledBlock(layer) if layer.spec.scalars else Block(layer)
 
 
@@ -80,6 +82,19 @@ class Block(Generic[Rows]):
             x = self._ffn(normed)
         self._all_reduce(x)
         return self._after_ffn(x), residual
+
+
+class PostNormBlock(Block[Any]):
+    """An encoder's. Each part is added to its own input, so the residual stays zero."""
+
+    def __call__(
+        self, x: Any, residual: Any, context: ForwardContext[Any], wanted: Ids | None
+    ) -> tuple[Any, Any]:
+        assert self.mixer and self._ffn and self._ffn_norm
+        self._all_reduce(mixed := self.mixer(x, context, wanted))
+        x = self._first_norm(mixed, x if wanted is None else x[wanted])
+        self._all_reduce(result := self._ffn(x))
+        return self._ffn_norm(result, x), residual
 
 
 class GatedBlock(Block[Any]):

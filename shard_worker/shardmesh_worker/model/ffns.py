@@ -72,7 +72,9 @@ def _gathering(moe: "CpuMoe", spec: MoeSpec, layer: LayerReader[Any]) -> Callabl
 def _mlp(layer: LayerReader[Rows], activation: Activation) -> Callable[[Rows], Rows]:
     # Each is packed before the next is read, which keeps the peak of memory low.
     neurons = _neurons(layer)
-    gate_up = layer.backend.gated_linear(*_gate_up(layer, neurons), activation)
+    roles = filter(layer.has, ("gate", "up"))
+    slices = (layer.slice_of(role, _rows(layer, neurons, "", role)) for role in roles)
+    gate_up = layer.gated_linear(*_gate_up(layer, neurons), activation, slices)
     down = layer.last_linear("down", neurons)
     return lambda x: down(gate_up(x))
 
@@ -86,8 +88,14 @@ def _gate_up(
     layer: LayerReader[Rows], neurons: Tensor | None, kind: str = "", expert: int = 0
 ) -> tuple[Weights, Weights | None]:
     def read(role: str) -> Weights:
-        piece, share = layer.piece(kind + role, expert), layer.piece(f"{kind}down").columns
-        offset = piece.rows[0] - (share.start if share else 0)  # within a fused module
-        return layer.reader.linear(piece, None if neurons is None else neurons + offset)
+        piece = layer.piece(kind + role, expert)
+        return layer.reader.linear(piece, _rows(layer, neurons, kind, role))
 
     return read("gate"), read("up") if layer.has(f"{kind}up") else None
+
+
+def _rows(layer: LayerReader[Rows], neurons: Tensor | None, kind: str, role: str) -> Tensor | None:
+    """Those of the gate or the up that give these neurons. Its module may be a fused one."""
+    share = layer.piece(f"{kind}down").columns
+    offset = layer.piece(kind + role).rows[0] - (share.start if share else 0)
+    return None if neurons is None else neurons + offset

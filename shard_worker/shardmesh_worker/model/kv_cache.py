@@ -35,6 +35,7 @@ class SequenceSpan(NamedTuple):
     state_slot: int = 0
     state_saves: Sequence[tuple[int, int]] = ()  # as in StateSpan
     rope: NDArray[np.int32] | None = None  # as in Span
+    adapter_slot: int = 0
 
 
 class KvCache(Generic[Rows]):
@@ -77,7 +78,7 @@ class KvCache(Generic[Rows]):
     def begin_step(self, spans: Sequence[SequenceSpan], *, token_by_token: bool = False) -> None:
         """With `token_by_token`, attention takes each token as one that decodes."""
         attended = [one for span in spans for one in _tokens_of(span)] if token_by_token else spans
-        starts, lengths, tables, _, _, ropes = zip(*attended, strict=True)
+        starts, lengths, tables, _, _, ropes, _ = zip(*attended, strict=True)
 
         def in_table(table: int) -> SpanColumns:
             return SpanColumns(starts, lengths, [own[table] for own in tables], ropes)

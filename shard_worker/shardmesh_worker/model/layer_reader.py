@@ -1,6 +1,6 @@
 """Reads a layer's modules by their roles, and hands them to the back end."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any, Generic
 
@@ -10,8 +10,10 @@ from torch import Tensor
 from shardmesh_models.pieces import Piece, layer_pieces
 from shardmesh_models.specs.attention import AttentionSpec
 from shardmesh_models.specs.ffns import Activation
+from shardmesh_models.specs.lora import adaptable_pieces
 from shardmesh_worker.backends.interface import Backend, Norm, Rows
 from shardmesh_worker.distributed.collectives import Group
+from shardmesh_worker.model.adapters import Adapters, ModuleSlice, shape_of
 from shardmesh_worker.weights.matrix import Weights, stacked
 from shardmesh_worker.weights.reader import WeightReader
 
@@ -24,6 +26,7 @@ class LayerReader(Generic[Rows]):
         backend: Backend[Rows],
         group: Group,
         places: Mapping[int, int],
+        adapters: Adapters[Rows] | None = None,
     ) -> None:
         """`places` has each layer's number among those with a KV cache, or with a state."""
         self.index = index
@@ -35,6 +38,9 @@ class LayerReader(Generic[Rows]):
         self.places = places
         self._prefix = shard.model.prefix(index)
         self._pieces = layer_pieces(shard, index)
+        self._adapters: Adapters[Rows] | None = (
+            adapters if adapters and adaptable_pieces(shard, index) else None
+        )
 
     def has(self, role: str) -> bool:
         return role in self._pieces
@@ -50,18 +56,41 @@ class LayerReader(Generic[Rows]):
         return self.backend.vector(self.values(role).flatten()) if self.has(role) else None
 
     def weights(self, role: str) -> Weights:
-        piece = self.piece(role)
-        if role in ("query", "key") and self.shard.model.family.interleaves_rope:
-            piece = replace(piece, rows=self._in_halves(torch.tensor(piece.rows)).tolist())
-        return self.reader.linear(piece)
+        return self.reader.linear(self._ordered(role))
 
     def linear(self, *roles: str) -> Callable[[Rows], Rows]:
         """It gives the outputs of all these roles that the layer has."""
-        return self.backend.linear(stacked([*map(self.weights, filter(self.has, roles))]))
+        own = [role for role in roles if self.has(role)]
+        return self._linear(stacked([*map(self.weights, own)]), map(self.slice_of, own))
+
+    def gated_linear(
+        self,
+        gate: Weights,
+        up: Weights | None,
+        activation: Activation,
+        slices: Iterable[ModuleSlice],
+    ) -> Callable[[Rows], Rows]:
+        if not (adapters := self._adapters):
+            return self.backend.gated_linear(gate, up, activation)
+        own = [*slices]
+        return adapters.add(adapters.loras.gated_linear(gate, up, activation, shape_of(own)), own)
+
+    def slice_of(
+        self, role: str, rows: Tensor | None = None, columns: Tensor | None = None
+    ) -> ModuleSlice:
+        """`rows` and `columns` are as for `WeightReader.linear`."""
+        piece = self._ordered(role)
+        inputs = piece.columns or range(piece.shape[1])
+        return ModuleSlice(
+            piece.module,
+            torch.tensor(piece.rows) if rows is None else rows,
+            torch.arange(inputs.start, inputs.stop) if columns is None else columns,
+        )
 
     def last_linear(self, role: str, neurons: Tensor | None = None) -> Callable[[Rows], Rows]:
         """From this rank's inputs to its share of the sum, or if ranks gather, to the whole."""
-        linear = self.backend.linear(self.reader.linear(self.piece(role), columns=neurons))
+        weights = self.reader.linear(self.piece(role), columns=neurons)
+        linear = self._linear(weights, map(self.slice_of, [role], [None], [neurons]))
         if not self.shard.gathers:
             return linear
         gather, (inputs, outputs) = self.group.gather_columns, self.widths(role)
@@ -74,7 +103,7 @@ class LayerReader(Generic[Rows]):
 
     def gate(self, role: str, activation: Activation) -> Callable[[Rows], Rows]:
         """x -> activation(linear(x)), to multiply other rows by"""
-        gate = self.backend.gated_linear(self.weights(role), None, activation)
+        gate = self.gated_linear(self.weights(role), None, activation, map(self.slice_of, [role]))
         width = len(self._pieces[role].rows)
         return lambda x: gate(x)[:, :width]
 
@@ -95,6 +124,18 @@ class LayerReader(Generic[Rows]):
             weight = self._in_halves(weight).view(weight.shape)
         weight = torch.cat([weight, weight.new_ones(weightless, weight.shape[1])])
         return self.backend.head_norm(norms[0][0]._replace(weight=weight))
+
+    def _linear(self, weights: Weights, slices: Iterable[ModuleSlice]) -> Callable[[Rows], Rows]:
+        if not (adapters := self._adapters):
+            return self.backend.linear(weights)
+        own = [*slices]
+        return adapters.add(adapters.loras.linear(weights, shape_of(own)), own)
+
+    def _ordered(self, role: str) -> Piece:
+        piece = self.piece(role)
+        if role in ("query", "key") and self.shard.model.family.interleaves_rope:
+            return replace(piece, rows=self._in_halves(torch.tensor(piece.rows)).tolist())
+        return piece
 
     def _in_halves(self, values: Tensor) -> Tensor:
         """Moves each head's even dimensions before its odd ones, as the kernels' rope has them."""

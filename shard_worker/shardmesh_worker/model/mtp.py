@@ -9,13 +9,13 @@ from shardmesh_models.pieces import outer_pieces
 from shardmesh_models.sharding import StateHeads
 from shardmesh_worker.backends.interface import Ids
 from shardmesh_worker.distributed.collectives import Group
-from shardmesh_worker.model.decoder import Decoder, load_blocks
+from shardmesh_worker.model.decoder import Decoder, Model, load_blocks
 from shardmesh_worker.model.inputs import ForwardContext
 from shardmesh_worker.model.layer_reader import plain_norm
 from shardmesh_worker.weights.reader import WeightReader
 
 
-class MtpHead:
+class MtpHead(Model[Any]):
     def __init__(self, decoder: Decoder[Any], reader: WeightReader, group: Group) -> None:
         shard, backend, pieces = decoder.shard, decoder.backend, outer_pieces(decoder.shard)
         self.backend = backend

@@ -16,7 +16,7 @@ from shardmesh_common.imports import gc_paused
 from shardmesh_models.checkpoints.tensors import dtype_of, read_checkpoint
 from shardmesh_models.families.config import named_dtype
 from shardmesh_models.sharding import Shard
-from shardmesh_models.specs.architecture import Architecture
+from shardmesh_models.specs.architecture import Architecture, LoraLimits
 from shardmesh_models.specs.fallback import Fallback, read_model
 from shardmesh_models.specs.weight_formats import Int8Format
 from shardmesh_models.stages import stage_layers
@@ -31,6 +31,7 @@ from shardmesh_worker.model.mtp import MtpHead
 from shardmesh_worker.multimodal import image_encoding
 from shardmesh_worker.progress import Activity, Progress
 from shardmesh_worker.rank.retained import Retained, release_memory
+from shardmesh_worker.runner.pooler import Pooler
 from shardmesh_worker.weights.matrix import Int8
 from shardmesh_worker.weights.reader import RandomWeights, StoredWeights, WeightReader
 
@@ -46,6 +47,7 @@ class Loaded(NamedTuple):
     images: "ImageEncoding | None" = None
     probe: Callable[[], None] = lambda: None  # once every rank has loaded
     draft: Model[Any] | None = None
+    pooler: Pooler | None = None
     was_kept: bool = False  # an earlier rank has read its matrices
 
 
@@ -86,6 +88,7 @@ class Loader:
             if settings.HasField("expert_parallel")
             else None,
             fp8_cache=settings.fp8_cache,
+            lora=LoraLimits(settings.lora_slots, settings.lora_rank),
         )
         counts = settings.stage_layers or [len(model.layers)]
         layers = stage_layers(model, len(counts), counts)[self._stage.index]
@@ -106,8 +109,9 @@ class Loader:
                     draft = MtpHead(decoder, reader, self._group)
                 if settings.draft_config_json:
                     draft = self._draft(weights.draft_folder, backend, is_packed)
+            pooler = Pooler(model.pooling, reader, self._device) if model.pooling else None
             loaded = Loaded(decoder, backend.name, reader.bytes_read, images, draft=draft)
-            return loaded._replace(was_kept=is_packed)
+            return loaded._replace(pooler=pooler, was_kept=is_packed)
 
         return self._kept_or(build, key)
 

@@ -1,6 +1,5 @@
 """From a connected rank to one that can run steps: load its slice, then warm up."""
 
-import gc
 import logging
 import time
 from typing import TYPE_CHECKING, Any, cast
@@ -25,7 +24,7 @@ from shardmesh_worker.rank.gpu_memory import GpuMemory
 from shardmesh_worker.rank.kv_budget import CacheSize, cache_size
 from shardmesh_worker.rank.link import SchedulerLink
 from shardmesh_worker.rank.loading import Loaded, Loader
-from shardmesh_worker.rank.retained import Retained
+from shardmesh_worker.rank.retained import Retained, release_memory
 from shardmesh_worker.rank.speculation_setup import SpeculationSetup
 from shardmesh_worker.resources import rank_threads
 from shardmesh_worker.runner.executor import EagerExecutor
@@ -98,7 +97,7 @@ class Preparation:
             size = self._cache_size(loaded, _REFERENCE_ACTIVATION_BYTES + self._attention_bytes)
             executor = self._executor(EagerExecutor, model, size)
             speculation = self._speculation.on_the_host(loaded, size)
-            runner = Runner(executor, self._stage, loaded.images, speculation)
+            runner = Runner(executor, self._stage, loaded.images, speculation, loaded.pooler)
         ready = pb.RankReady(
             kv_blocks=size.blocks,
             state_slots=size.state_slots,
@@ -191,14 +190,13 @@ class Preparation:
                 decodes, prompts = executor.graphs.sizes, executor.prompt_graphs.sizes
                 _log.info(
                     "%s has graphs for %d batch sizes up to %d, and for prompts up to %d tokens",
-                    *(self._name, len(decodes), decodes[-1], max(prompts, default=0)),
+                    *(self._name, len(decodes), max(decodes, default=0), max(prompts, default=0)),
                 )
         elif speculation:
             speculation.verifier.prepare(captures=False)
-        return Runner(executor, self._stage, loaded.images, speculation)
+        return Runner(executor, self._stage, loaded.images, speculation, loaded.pooler)
 
     def _release_memory(self) -> None:
         self._progress.advance(Activity.COMPUTING)
         if self._memory:
-            gc.collect()
-            torch.cuda.empty_cache()
+            release_memory()

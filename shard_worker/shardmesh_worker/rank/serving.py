@@ -10,14 +10,13 @@ from shardmesh_worker.distributed.stopwatch import Stopwatch
 from shardmesh_worker.progress import Activity, Progress
 from shardmesh_worker.rank.link import SchedulerLink
 from shardmesh_worker.runner.runner import Runner
-from shardmesh_worker.sampling.grammars import Grammars
 
 
 def serve_steps(
     runner: Runner, link: SchedulerLink, progress: Progress, stopwatch: Stopwatch
 ) -> None:
     progress.advance(Activity.IDLE)
-    steps = _steps(link, runner.grammars)
+    steps = _steps(link, runner)
     if runner.executor.backend.capabilities.is_synchronous:  # a second thread would take a core
         for step in steps:
             progress.advance(Activity.COMPUTING)
@@ -41,12 +40,16 @@ def serve_steps(
         raise reporter.failure
 
 
-def _steps(link: SchedulerLink, grammars: Grammars) -> Iterator[Step]:
+def _steps(link: SchedulerLink, runner: Runner) -> Iterator[Step]:
+    grammars, adapters = runner.grammars, runner.executor.model.adapters
     while message := link.receive():
         if message.HasField("vocabulary"):
             grammars.load(message.vocabulary)
         elif message.HasField("grammar"):
             grammars.compile(message.grammar, lambda id: link.send(compiled_grammar_id=id))
+        elif adapters and message.HasField("adapter"):
+            adapters.load(message.adapter)
+            link.send(adapter_slot=message.adapter.slot)
         else:
             yield message.step
 

@@ -58,16 +58,30 @@ class EagerExecutor:
 
     def forward(self, batch: Batch, hidden: Any = None) -> Any:
         """The states of the scored and the sampled rows. In a pipeline, stages pass all rows on."""
-        indices = self.backend.indices
-        self.cache.begin_step(batch.spans)
+        indices, rows = self.backend.indices, batch.scored_rows + batch.sampled_rows
+        gives_all = batch.wants_all_states or not self._stage.is_last
+        # Adapters tell the wanted rows from all by their number, so their order must be the same.
+        picks_later = bool(self.model.adapters and batch.scored_rows) and not gives_all
+        self.begin_step(batch.spans, None if gives_all or picks_later else rows)
         if hidden is None:
             hidden = indices(batch.token_ids)
             if batch.decode_rows:
                 last_tokens = self.sampler.last_tokens[indices(batch.sampler_rows)]
                 hidden[indices(batch.decode_rows)] = last_tokens
-        gives_all = batch.wants_all_states or not self._stage.is_last
-        wanted = None if gives_all else indices(batch.scored_rows + batch.sampled_rows)
-        return self.model.forward(hidden, ForwardContext(self.cache, batch.images), wanted)
+        wanted = None if gives_all or picks_later else indices(rows)
+        states = self.model.forward(hidden, ForwardContext(self.cache, batch.images), wanted)
+        return states[indices(rows)] if picks_later else states
+
+    def begin_step(
+        self,
+        spans: Sequence[SequenceSpan],
+        wanted: list[int] | None = None,
+        *,
+        token_by_token: bool = False,
+    ) -> None:
+        self.cache.begin_step(spans, token_by_token=token_by_token)
+        if self.model.adapters:
+            self.model.adapters.begin_step(spans, wanted)
 
     def logits(self, states: Any) -> Tensor:
         return self.model.logits(states).float()
@@ -108,9 +122,10 @@ class EagerExecutor:
         """Compile every kernel, and take as much memory as any step will."""
         self.sampler.load_history(0, torch.zeros(2, dtype=torch.int64), prompt_length=1)
         for batch in self.largest_batches():
+            batch.wants_all_states = not self.model.generates
             hidden = self.backend.residual(len(batch.token_ids), self.model.hidden_size)
             states = self.forward(batch, None if self._stage.is_first else hidden)
-            if self._stage.is_last:
+            if self._stage.is_last and self.model.generates:
                 logits = self.logits(states)
                 kept = logits[self.backend.indices(range(len(logits)))]
                 picked = self.sample(logits, [self.padding] * len(kept))

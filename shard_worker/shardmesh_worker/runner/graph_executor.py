@@ -33,14 +33,15 @@ class GraphExecutor(EagerExecutor):
         )
         self._hidden = self.backend.residual(tokens, self.model.hidden_size)
         self._states: Tensor | None = None  # the first graph for prompts shows their type
-        self._logits = self.backend.residual(rows * self._stage.is_last, self.model.vocab_size)
+        has_logits = self._stage.is_last and self.model.generates
+        self._logits = self.backend.residual(rows * has_logits, self.model.vocab_size)
 
     def capture(self) -> None:
         """The largest go first, so that the others can reuse their memory."""
         for size in reversed(prompt_capture_sizes(self.limits.graph_tokens)):
             if (batch := self._widest_batch(size)) and self._stage_prompts(batch, size):
                 self._capture(self.prompt_graphs, size, functools.partial(self._prefill, size))
-        for size in reversed(capture_sizes(self.limits.sequences)):
+        for size in reversed(capture_sizes(self.limits.sequences) * self.model.generates):
             self._stage_decodes(Batch(), size)
             self._capture(self.graphs, size, functools.partial(self._decode, size))
             if self._stage.is_last:
@@ -103,7 +104,7 @@ class GraphExecutor(EagerExecutor):
 
     def _stage_decodes(self, batch: Batch, size: int) -> None:
         missing = size - len(batch.spans)
-        self.cache.begin_step(batch.spans + [self.padding_span(1)] * missing)
+        self.begin_step(batch.spans + [self.padding_span(1)] * missing)
         self._inputs.send(sampler_rows=batch.sampler_rows + [self.padding.sampler_row] * missing)
 
     def _stage_prompts(self, batch: Batch, size: int) -> bool:
@@ -113,7 +114,7 @@ class GraphExecutor(EagerExecutor):
         prompts = len(spans) - count_decodes([span.length for span in spans])
         if missing > self.limits.length or not self.limits.fits_graph(size, prompts):
             return False
-        self.cache.begin_step(spans)
+        self.begin_step(spans)
         sampler_rows, token_ids = np.zeros((2, size), np.int64)
         token_ids[: len(batch.token_ids)] = batch.token_ids
         sampler_rows[batch.decode_rows], token_ids[batch.decode_rows] = batch.sampler_rows, -1

@@ -89,6 +89,7 @@ class StepOutputs:
         self.passes = 0
         self.sampled: list[Sampled | Verified] = []
         self._scores: list[_Scores] = []
+        self._pooled: Tensor | None = None
         self._epoch, self._number, self._sampling = step.epoch, step.number, sampling
 
     def add_scores(self, sequence: Sequence, start: int, logits: Tensor) -> None:
@@ -98,11 +99,18 @@ class StepOutputs:
         logprobs = logprobs_of(logits, chosen, sequence.prompt_alternatives).downloading()
         self._scores.append(_Scores(sequence.id, start, token_ids, logprobs))
 
+    def add_pooled(self, results: list[Tensor]) -> None:
+        self._pooled = start_download(torch.stack(results)) if results else None
+
     def result(self, done: Marker) -> StepResult:
         done.wait()
         result = StepResult(epoch=self._epoch, number=self._number, passes=self.passes)
         only = self.sampled[0] if len(self.sampled) == 1 else None
-        if isinstance(only, Sampled) and only.sequences == self._sampling:  # as in a large batch
+        if self._pooled is not None:
+            result.token_ids.extend([0] * len(self._pooled))
+            rows = enumerate(self._pooled.numpy())
+            details = {place: SampledToken(pooled=row.tobytes()) for place, row in rows}
+        elif isinstance(only, Sampled) and only.sequences == self._sampling:  # as in a large batch
             result.counts.extend([1] * len(self._sampling))
             result.token_ids.extend(only.tokens.values.tolist())
             details = only.details()

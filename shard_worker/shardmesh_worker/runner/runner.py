@@ -17,6 +17,7 @@ from shardmesh_worker.runner.batch import Batch
 from shardmesh_worker.runner.encoder_peers import encoder_peers
 from shardmesh_worker.runner.executor import EagerExecutor
 from shardmesh_worker.runner.outputs import Sampled, StepOutputs
+from shardmesh_worker.runner.pooler import Pooler
 from shardmesh_worker.runner.sequence import Sequence
 from shardmesh_worker.sampling.grammars import Grammars
 from shardmesh_worker.speculation.device_speculation import DeviceSpeculation
@@ -46,11 +47,13 @@ class Runner:
         stage: Stage,
         images: "ImageEncoding | None" = None,
         speculation: Proposer | DeviceSpeculation | None = None,
+        pooler: Pooler | None = None,
     ) -> None:
         self.grammars = Grammars()
         self.executor = executor
         self.stage = stage
         self._images = images
+        self._pooler = pooler
         self._proposer = speculation if isinstance(speculation, Proposer) else None
         self._on_device = speculation if isinstance(speculation, DeviceSpeculation) else None
         self._sequences: dict[int, Sequence] = {}
@@ -132,6 +135,10 @@ class Runner:
         if not stage.is_last:
             stage.send(torch.as_tensor(states))
             return
+        if self._pooler:
+            if stage.samples:
+                outputs.add_pooled(self._pooler.pool([c.sequence for c in chunks], batch, states))
+            return
         every_state = states
         if batch.wants_all_states:
             states = states[executor.backend.indices(batch.scored_rows + batch.sampled_rows)]
@@ -174,6 +181,8 @@ class Runner:
             chunk.sequence.computed += chunk.length
             if chunk.sequence.grammar and chunk.samples:
                 chunk.sequence.grammar.start_mask()
+        if self._pooler:
+            self._pooler.choose_rows(batch)
         with encoder_peers(self.stage, device, sequences, batch.spans) as peers:
             if self._images:
                 batch.images = self._images.inputs(sequences, batch.spans, peers)

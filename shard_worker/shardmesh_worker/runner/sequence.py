@@ -77,6 +77,9 @@ class Sequence:
         self.prompt_alternatives = sampling.prompt_logprobs
         self.tables = [array("i") for _ in range(tables)]
         self.state_slot = admission.state.slot
+        self.adapter_slot = admission.adapter_slot
+        self.unpooled_tokens = sampling.unpooled_tokens
+        self.states: list[torch.Tensor] = []  # of its earlier chunks, if they are all pooled
         self._snapshots = dict(admission.state.snapshots)
         self.images = list(map(_Image.of, admission.images))
         self.image_kvs: list[ImageKv] = []  # one for each, once layers have attended to them
@@ -132,7 +135,8 @@ class Sequence:
     def next_token_span(self) -> SequenceSpan:
         if self._rope is not None:
             return self.span(1, [])
-        return _new(SequenceSpan, (self.computed, 1, self.tables, self.state_slot, (), None))
+        fields = self.computed, 1, self.tables, self.state_slot, (), None, self.adapter_slot
+        return _new(SequenceSpan, fields)
 
     def span(self, length: int, drafts: list[tuple[int, int]]) -> SequenceSpan:
         """Its next tokens, and then drafts, of which each has a slot for the state before it."""
@@ -143,7 +147,9 @@ class Sequence:
             ]
         length += len(drafts)
         rope = None if self._rope is None else _rope_positions(self._rope, start, length)
-        return SequenceSpan(start, length, self.tables, self.state_slot, saves, rope)
+        return SequenceSpan(
+            start, length, self.tables, self.state_slot, saves, rope, self.adapter_slot
+        )
 
     def choice(self) -> Choice:
         if self._is_greedy:

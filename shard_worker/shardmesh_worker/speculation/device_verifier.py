@@ -114,7 +114,7 @@ class DeviceVerifier:
         return spans, choices
 
     def _stage_check(self, spans: list[SequenceSpan], choices: list[Choice]) -> None:
-        self._executor.cache.begin_step(spans, token_by_token=True)
+        self._executor.begin_step(spans, token_by_token=True)
         self._executor.sampler.begin_step(choices)
         self.proposer.stage_review(spans)
 

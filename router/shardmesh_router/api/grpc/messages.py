@@ -40,11 +40,11 @@ def ids_of(field: Sequence[int], name: str) -> "array[int]":
 
 
 def request_of(request: pb.GenerateRequest) -> Request:
-    given = _set_fields(request.params)
+    given = set_fields(request.params)
     given |= {name: given[name][:_MAX_COPIED] for name in given.keys() & _REPEATED}
     given["logit_bias"] = dict(islice(request.params.logit_bias.items(), _MAX_COPIED))
     if "structured_outputs" in given:
-        constraint = given["structured_outputs"] = _set_fields(given["structured_outputs"])
+        constraint = given["structured_outputs"] = set_fields(given["structured_outputs"])
         if "choice" in constraint:
             constraint["choice"] = constraint["choice"].texts[:_MAX_COPIED]
     params = validate(Params, given)
@@ -69,12 +69,12 @@ def text_input(request: pb.GenerateRequest | pb.TokenizeRequest) -> str | Chat:
         return request.prompt
     if not request.HasField("chat"):
         raise Invalid("The request has no input. Give a prompt or a chat.", "prompt")
-    chat, given = request.chat, _set_fields(request.chat)
+    chat, given = request.chat, set_fields(request.chat)
     turns = chat.messages[: MAX_MESSAGES + 1]
     if sum(len(turn.parts) + len(turn.tool_calls) for turn in turns) > MAX_CONTAINERS:
         raise Invalid(f"They may have at most {MAX_CONTAINERS} parts and tool calls.", "messages")
     given["messages"] = list(map(_message, turns))
-    given["tools"] = [{"function": _set_fields(tool)} for tool in chat.tools[:MAX_MESSAGES]]
+    given["tools"] = [{"function": set_fields(tool)} for tool in chat.tools[:MAX_MESSAGES]]
     if "required_tool" in given:
         given["tool_choice"] = {"function": {"name": given.pop("required_tool")}}
     if names := given.pop("allowed_tools", None):
@@ -90,7 +90,7 @@ def _message(turn: pb.ChatMessage) -> Json:
         {"id": call.id, "function": {"name": call.name, "arguments": call.arguments}}
         for call in turn.tool_calls[:MAX_MESSAGES]
     ]
-    given = _set_fields(turn) | {"role": turn.role, "content": turn.content, "tool_calls": calls}
+    given = set_fields(turn) | {"role": turn.role, "content": turn.content, "tool_calls": calls}
     if given.pop("parts", None):
         if turn.content or len(turn.parts) > MAX_MESSAGES:
             raise Invalid(
@@ -106,7 +106,7 @@ def _part(part: pb.ContentPart) -> Json:
     return {"type": "text", "text": part.text}
 
 
-def _set_fields(message: Any) -> Json:
+def set_fields(message: Any) -> Json:
     return {field.name: value for field, value in message.ListFields()}
 
 

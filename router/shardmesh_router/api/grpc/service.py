@@ -1,21 +1,30 @@
 """The public gRPC service."""
 
+import asyncio
 import contextlib
 import functools
 import operator
 import uuid
-from collections.abc import AsyncGenerator, AsyncIterator, Sequence
-from typing import Any
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
+from typing import Any, TypeVar
 
 import grpc
 
 from shardmesh_common.errors import DIAGNOSIS_METADATA_KEY, FIELD_METADATA_KEY, RETRY_METADATA_KEY
 from shardmesh_protos.v1 import inference_pb2 as pb
+from shardmesh_router.adapter_changes import (
+    LoadAdapterBody,
+    UnloadAdapterBody,
+    load_adapter,
+    unload_adapter,
+)
 from shardmesh_router.api.access import Access
+from shardmesh_router.api.grpc import pooling
 from shardmesh_router.api.grpc.messages import (
     ids_of,
     parsed,
     request_of,
+    set_fields,
     stream_response,
     text_input,
     whole_response,
@@ -26,11 +35,14 @@ from shardmesh_router.api.whole_answers import collect
 from shardmesh_router.engine import Engine
 from shardmesh_router.errors import RequestError, Unavailable
 from shardmesh_router.pieces import Piece, rendered
+from shardmesh_router.pooling import Pooled, PoolingRequest
 from shardmesh_router.processing.chat.messages import Chat
 from shardmesh_router.processing.text_work import in_thread_if_large
 from shardmesh_router.request import REQUEST_ID_HEADER, Caller, Request, client_request_id
-from shardmesh_router.telemetry.record import recording_refusal
+from shardmesh_router.telemetry.record import POOLING_OPERATIONS, recording_refusal
+from shardmesh_router.validation import validate
 
+T = TypeVar("T")
 SERVICE = "shardmesh.v1.Inference"
 # gRPC fails a call whose metadata is over 8 kB, and the client would then see no reason at all.
 _MAX_DIAGNOSIS_BYTES = 3000
@@ -57,6 +69,10 @@ class InferenceService:
             "Tokenize": whole(self._tokenize, None, serialize),
             "Detokenize": whole(self._detokenize, None, serialize),
             "GetModelInfo": whole(self._get_model_info, None, serialize),
+            "Embed": whole(self._embed, None, serialize),
+            "Score": whole(self._score, None, serialize),
+            "LoadLoraAdapter": whole(self._load_adapter, None, serialize),
+            "UnloadLoraAdapter": whole(self._unload_adapter, None, serialize),
         }
         server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE, calls)])
 
@@ -104,14 +120,50 @@ class InferenceService:
 
     async def _get_model_info(self, _: object, context: Any) -> pb.GetModelInfoResponse:
         async with self._answering(context) as (data, _):
-            model = self._engine.catalog.model(parsed(pb.GetModelInfoRequest, data).model)
+            served = self._engine.catalog.find(parsed(pb.GetModelInfoRequest, data).model)
+        model, base = served.model, served.model.card.name
         return pb.GetModelInfoResponse(
-            name=model.card.name,
+            name=served.name,
+            task=model.task,
+            adapters=[name for name in self._engine.catalog.adapters.of(base) if name != base],
             max_model_len=self._engine.catalog.max_model_len(model),
             vocab_size=model.card.vocab_size,
             eos_token_ids=model.eos_token_ids,
             has_chat_template=bool(model.template.source),
         )
+
+    async def _embed(self, _: object, context: Any) -> pb.EmbedResponse:
+        return await self._pool(context, "embed", pooling.embed_request, pooling.embed_response)
+
+    async def _score(self, _: object, context: Any) -> pb.ScoreResponse:
+        return await self._pool(context, "score", pooling.score_request, pooling.score_response)
+
+    async def _pool(
+        self,
+        context: Any,
+        operation: str,
+        read: Callable[[bytes], PoolingRequest],
+        write: Callable[[str, Pooled], T],
+    ) -> T:
+        async with self._answering(context) as (data, caller):
+            with recording_refusal(POOLING_OPERATIONS[operation], caller.headers):
+                request = await in_thread_if_large(caller, lambda: read(data))
+            result = await self._engine.pool(request, id := uuid.uuid4().hex, caller)
+        return await asyncio.to_thread(write, id, result)
+
+    async def _load_adapter(self, _: object, context: Any) -> pb.LoadLoraAdapterResponse:
+        async with self._answering(context) as (data, caller):
+            asked = validate(LoadAdapterBody, set_fields(parsed(pb.LoadLoraAdapterRequest, data)))
+            with self._engine.admission.admitting(1, caller):
+                await load_adapter(self._engine.cells, asked)
+        return pb.LoadLoraAdapterResponse()
+
+    async def _unload_adapter(self, _: object, context: Any) -> pb.UnloadLoraAdapterResponse:
+        async with self._answering(context) as (data, caller):
+            given = set_fields(parsed(pb.UnloadLoraAdapterRequest, data))
+            with self._engine.admission.admitting(1, caller):
+                await unload_adapter(self._engine.cells, validate(UnloadAdapterBody, given))
+        return pb.UnloadLoraAdapterResponse()
 
     async def _begin(
         self, data: bytes, caller: Caller
@@ -120,12 +172,12 @@ class InferenceService:
 
         def read() -> Request:
             given = parsed(pb.GenerateRequest, data)
-            with recording_refusal(given.HasField("chat"), caller.headers):
+            with recording_refusal(_operation(given.HasField("chat")), caller.headers):
                 return request_of(given)
 
         request = await in_thread_if_large(caller, read)
-        with recording_refusal(isinstance(request.prompts[0], Chat), caller.headers):
-            id, model = uuid.uuid4().hex, self._engine.catalog.model(request.model).card.name
+        with recording_refusal(_operation(isinstance(request.prompts[0], Chat)), caller.headers):
+            id, model = uuid.uuid4().hex, self._engine.catalog.find(request.model, "generate").name
         return id, model, self._engine.stream(request, id, caller)
 
     @contextlib.asynccontextmanager
@@ -151,3 +203,7 @@ class InferenceService:
             if error.diagnosis and error.diagnosis.ByteSize() <= _MAX_DIAGNOSIS_BYTES:
                 metadata.append((DIAGNOSIS_METADATA_KEY, error.diagnosis.SerializeToString()))
             await context.abort(error.grpc_status, str(error), tuple(metadata))
+
+
+def _operation(is_chat: bool) -> str:
+    return "chat" if is_chat else "text_completion"

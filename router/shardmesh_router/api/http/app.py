@@ -1,35 +1,50 @@
 """The HTTP routes."""
 
 import asyncio
+import uuid
 from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
 
 import fastapi
 from fastapi.middleware.cors import CORSMiddleware
-from fastapi.responses import JSONResponse
+from fastapi.responses import JSONResponse, PlainTextResponse
 from fastapi_offline import FastAPIOffline
 from starlette.exceptions import HTTPException
 
 from shardmesh_common.telemetry import metrics
+from shardmesh_router.adapter_changes import (
+    LoadAdapterBody,
+    UnloadAdapterBody,
+    load_adapter,
+    unload_adapter,
+)
 from shardmesh_router.api.access import Access
 from shardmesh_router.api.anthropic.bodies import CountTokensBody, MessagesBody
 from shardmesh_router.api.anthropic.replies import MessageReply
 from shardmesh_router.api.http import middleware
 from shardmesh_router.api.http.receiving import Receiver
 from shardmesh_router.api.http.reply import Reply
-from shardmesh_router.api.http.schema import ANTHROPIC_ERRORS, ERROR_RESPONSES, add_bodies, taking
-from shardmesh_router.api.http.sending import AnswerResponse, error_response
+from shardmesh_router.api.http.schema import (
+    ADAPTER_ERRORS,
+    ANTHROPIC_ERRORS,
+    ERROR_RESPONSES,
+    add_bodies,
+    taking,
+)
+from shardmesh_router.api.http.sending import AnswerResponse, PooledResponse, error_response
 from shardmesh_router.api.openai import bodies
+from shardmesh_router.api.openai.pooling import EmbeddingsBody, PoolingBody, RerankBody, ScoreBody
 from shardmesh_router.api.openai.replies import ChatReply, CompletionReply
 from shardmesh_router.api.responses.bodies import ResponsesBody
 from shardmesh_router.api.responses.replies import ResponseReply
 from shardmesh_router.engine import Engine
 from shardmesh_router.errors import Invalid, RequestError
+from shardmesh_router.pooling import PoolingRequest
 from shardmesh_router.processing.chat.messages import Chat
 from shardmesh_router.request import REQUEST_ID_HEADER, Request
 from shardmesh_router.telemetry.monitoring import add_monitoring
-from shardmesh_router.telemetry.record import recording_refusal
+from shardmesh_router.telemetry.record import POOLING_OPERATIONS, recording_refusal
 from shardmesh_router.validation import Json, validate
 
 Body = TypeVar("Body", bodies.CompletionBody, bodies.ChatBody, ResponsesBody, MessagesBody)
@@ -51,6 +66,8 @@ def create_app(
     app.head("/docs", include_in_schema=False)(lambda: None)  # FastAPIOffline adds only GET
     receiver = Receiver(engine, access)
     _add_generation(app, engine, receiver)
+    _add_pooling(app, engine, receiver)
+    _add_adapters(app, engine, receiver)
     _add_tokenizer(app, engine, receiver)
     _add_facts(app, engine)
     add_monitoring(app, engine, relays_metrics=relays_metrics)
@@ -97,9 +114,10 @@ def _add_generation(app: fastapi.FastAPI, engine: Engine, receiver: Receiver) ->
         def read(data: Any) -> tuple[Body, Request]:
             return (body := validate(schema, data)), body.request()
 
-        with recording_refusal(schema is not bodies.CompletionBody, http.headers):
+        operation = "text_completion" if schema is bodies.CompletionBody else "chat"
+        with recording_refusal(operation, http.headers):
             (body, request), caller = await receiver.receive(http, read)
-            reply = reply_to(engine.catalog.model(body.model).card.name, body)
+            reply = reply_to(engine.catalog.find(body.model, "generate").name, body)
             start = partial(engine.stream, request, reply.id, caller)
             return AnswerResponse(start, reply, stream=body.stream)
 
@@ -133,8 +151,59 @@ def _add_generation(app: fastapi.FastAPI, engine: Engine, receiver: Receiver) ->
             return (body := validate(CountTokensBody, data)).model, body.chat()
 
         (name, chat), caller = await receiver.receive(http, read)
-        tokens = await engine.tokenize(engine.catalog.model(name), chat, None, caller)
+        model = engine.catalog.find(name, "generate").model
+        tokens = await engine.tokenize(model, chat, None, caller)
         return {"input_tokens": len(tokens)}
+
+
+def _add_pooling(app: fastapi.FastAPI, engine: Engine, receiver: Receiver) -> None:
+    async def answer(http: fastapi.Request, schema: type[PoolingBody]) -> fastapi.Response:
+        def read(data: Any) -> tuple[PoolingBody, PoolingRequest]:
+            return (body := validate(schema, data)), body.request()
+
+        operation = POOLING_OPERATIONS["embed" if schema is EmbeddingsBody else "score"]
+        with recording_refusal(operation, http.headers):
+            (body, request), caller = await receiver.receive(http, read)
+        id = f"{schema.id_prefix}-{body.request_id or uuid.uuid4().hex}"
+        return PooledResponse(partial(engine.pool, request, id, caller), partial(body.reply, id))
+
+    @app.post("/v1/embeddings", openapi_extra=taking(EmbeddingsBody))
+    async def embeddings(http: fastapi.Request) -> fastapi.Response:
+        """Embed one text or several."""
+        return await answer(http, EmbeddingsBody)
+
+    @app.post("/score", openapi_extra=taking(ScoreBody))
+    @app.post("/v1/score", openapi_extra=taking(ScoreBody))
+    async def score(http: fastapi.Request) -> fastapi.Response:
+        """Score pairs of texts."""
+        return await answer(http, ScoreBody)
+
+    @app.post("/rerank", openapi_extra=taking(RerankBody))
+    @app.post("/v2/rerank", openapi_extra=taking(RerankBody))
+    @app.post("/v1/rerank", openapi_extra=taking(RerankBody))
+    async def rerank(http: fastapi.Request) -> fastapi.Response:
+        """Order documents by their relevance to a query."""
+        return await answer(http, RerankBody)
+
+
+def _add_adapters(app: fastapi.FastAPI, engine: Engine, receiver: Receiver) -> None:
+    route = partial(app.post, responses=ADAPTER_ERRORS, response_class=PlainTextResponse)
+
+    @route("/v1/load_lora_adapter", openapi_extra=taking(LoadAdapterBody))
+    async def load_lora_adapter(http: fastapi.Request) -> str:
+        """Serve an adapter. The scheduler needs --allowed-lora-sources."""
+        body, caller = await receiver.receive(http, partial(validate, LoadAdapterBody))
+        with engine.admission.admitting(1, caller):
+            await load_adapter(engine.cells, body)
+        return f"Success: LoRA adapter '{body.lora_name}' added successfully."
+
+    @route("/v1/unload_lora_adapter", openapi_extra=taking(UnloadAdapterBody))
+    async def unload_lora_adapter(http: fastapi.Request) -> str:
+        """Stop serving an adapter. Answers that have begun still finish."""
+        body, caller = await receiver.receive(http, partial(validate, UnloadAdapterBody))
+        with engine.admission.admitting(1, caller):
+            await unload_adapter(engine.cells, body)
+        return f"Success: LoRA adapter '{body.lora_name}' removed successfully."
 
 
 def _tokenize_body(data: Any) -> bodies.TokenizeChatBody | bodies.TokenizeTextBody:
@@ -170,18 +239,22 @@ def _add_facts(app: fastapi.FastAPI, engine: Engine) -> None:
     async def models() -> Json:
         cards = [served.card for served in engine.catalog.models()]
         names = [name for card in cards for name in (card.name, *card.aliases)] or [""]
-        return {"object": "list", "data": [await model(name) for name in names]}
+        names += [name for card in cards for name in engine.catalog.adapters.of(card.name)]
+        return {"object": "list", "data": [await model(name) for name in dict.fromkeys(names)]}
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Json:
-        served = engine.catalog.model(name)
+        served = engine.catalog.find(name)
+        base = served.model.card.name
         return {
-            "id": name or served.card.name,
+            "id": name or served.name,
             "object": "model",
-            "created": served.loaded_at,
+            "created": served.model.loaded_at,
             "owned_by": "shardmesh",
-            "max_model_len": engine.catalog.max_model_len(served),
-            "system_fingerprints": engine.catalog.fingerprints(served.card.name),
+            "parent": base if served.name != base else None,
+            "task": served.model.task,
+            "max_model_len": engine.catalog.max_model_len(served.model),
+            "system_fingerprints": engine.catalog.fingerprints(base, served.adapter),
         }
 
     @app.get("/health")

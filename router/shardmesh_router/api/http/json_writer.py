@@ -10,6 +10,16 @@ _ITEMS_AT_ONCE = 64
 _PART_CHARS = 2**18
 
 
+class Large:
+    """Items that are made and written one at a time."""
+
+    def __init__(self, items: Iterable[object]) -> None:
+        self._items = items
+
+    def __iter__(self) -> Iterator[object]:
+        return iter(self._items)
+
+
 def fragments(value: object) -> Iterator[str]:
     """The same text as `as_json` gives. Only an iterator's items are taken to be small."""
     if isinstance(value, dict):
@@ -18,6 +28,10 @@ def fragments(value: object) -> Iterator[str]:
             yield f"{',' * bool(number)}{as_json(key)}:"
             yield from fragments(item)
         yield "}"
+    elif isinstance(value, Large):
+        yield "["
+        yield from ("," * bool(number) + as_json(item) for number, item in enumerate(value))
+        yield "]"
     elif isinstance(value, list):
         yield "["
         for number, item in enumerate(value):

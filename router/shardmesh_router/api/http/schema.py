@@ -7,20 +7,27 @@ import fastapi
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
+from shardmesh_router.adapter_changes import LoadAdapterBody, UnloadAdapterBody
 from shardmesh_router.api.anthropic.bodies import CountTokensBody, MessagesBody
 from shardmesh_router.api.openai import bodies
+from shardmesh_router.api.openai.pooling import EmbeddingsBody, RerankBody, ScoreBody
 from shardmesh_router.api.responses.bodies import ResponsesBody
 from shardmesh_router.validation import Json
 
 _REFERENCE = "#/components/schemas/{model}"
 _CHAT = [{"role": "user", "content": "Why is the sky blue?"}]
-# Each with an example that any model answers.
+# Each with an example that any model of its kind answers.
 _BODIES: dict[type[BaseModel], Json] = {
     bodies.CompletionBody: {"prompt": "The capital of France is", "max_tokens": 16},
     bodies.ChatBody: {"messages": _CHAT, "max_tokens": 64},
     ResponsesBody: {"input": "Why is the sky blue?", "max_output_tokens": 64},
     MessagesBody: {"messages": _CHAT, "max_tokens": 64},
     CountTokensBody: {"messages": _CHAT},
+    EmbeddingsBody: {"input": ["The sky is blue.", "Grass is green."]},
+    ScoreBody: {"text_1": "Why is the sky blue?", "text_2": ["Air scatters blue light."]},
+    RerankBody: {"query": "Why is the sky blue?", "documents": ["Air scatters blue light."]},
+    LoadAdapterBody: {"lora_name": "sql", "lora_path": "/adapters/sql"},
+    UnloadAdapterBody: {"lora_name": "sql"},
     bodies.TokenizeTextBody: {"prompt": "The capital of France is"},
     bodies.TokenizeChatBody: {"messages": _CHAT},
     bodies.DetokenizeBody: {"tokens": [100, 101, 102]},
@@ -48,6 +55,17 @@ class ErrorReply(BaseModel):
 
 ERROR_RESPONSES: dict[int | str, dict[str, Any]] = {
     status: {"model": ErrorReply, "description": text} for status, text in _ERRORS.items()
+}
+
+
+ADAPTER_ERRORS: dict[int | str, dict[str, Any]] = {
+    status: {
+        "description": text,
+        "content": {
+            "application/json": {"schema": {"$ref": _REFERENCE.format(model="ErrorReply")}}
+        },
+    }
+    for status, text in (_ERRORS | {403: "The scheduler has no --allowed-lora-sources."}).items()
 }
 
 

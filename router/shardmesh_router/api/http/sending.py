@@ -1,7 +1,7 @@
 """Sends an answer over HTTP, and stops generating the moment that the client leaves."""
 
 import contextlib
-from collections.abc import AsyncGenerator, Callable, Iterator
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
 
 from fastapi import Response
 from fastapi.responses import JSONResponse
@@ -14,13 +14,15 @@ from shardmesh_router.api.http.reply import Reply
 from shardmesh_router.api.whole_answers import collect
 from shardmesh_router.errors import RequestError
 from shardmesh_router.pieces import Piece, is_large
+from shardmesh_router.pooling import Pooled
 from shardmesh_router.validation import Json
 
 Pieces = AsyncGenerator[Piece, None]
+_MANY_VALUES = 2**12
 _JSON_HEADERS = [(b"content-type", b"application/json")]
 
 
-def error_response(error: RequestError, api: type[Reply]) -> Response:
+def error_response(error: RequestError, api: type[Reply] = Reply) -> Response:
     headers = {"Retry-After": str(error.retry_seconds)} if error.retry_seconds else None
     return JSONResponse(api.error(error), error.http_status, headers)
 
@@ -36,19 +38,17 @@ class AnswerResponse(Response):
         self._stream = stream
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def disconnection() -> None:
-            while (await receive())["type"] != "http.disconnect":
-                pass
-
         events = EventStream(send)
         try:
             async with contextlib.aclosing(self._start(events.is_queued.set)) as pieces:
                 if self._stream:
                     await race(
-                        self._send_events(pieces, events), events.keep_alive(), disconnection()
+                        self._send_events(pieces, events),
+                        events.keep_alive(),
+                        _disconnection(receive),
                     )
                 else:
-                    await race(self._send_whole(pieces, scope, receive, send), disconnection())
+                    await race(self._send_whole(pieces, send), _disconnection(receive))
         except RequestError as error:
             if events.has_started:
                 last = self._as_events(self._reply.failure(error))
@@ -56,16 +56,9 @@ class AnswerResponse(Response):
             else:
                 await error_response(error, type(self._reply))(scope, receive, send)
 
-    async def _send_whole(self, pieces: Pieces, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _send_whole(self, pieces: Pieces, send: Send) -> None:
         answers, usage = await collect(pieces)
-        whole = self._reply.whole(answers, usage)
-        if not is_large(answers):
-            await Response(as_json(whole), media_type="application/json")(scope, receive, send)
-            return
-        await send({"type": "http.response.start", "status": 200, "headers": _JSON_HEADERS})
-        async for part in in_parts(fragments(whole)):
-            await send({"type": "http.response.body", "body": part, "more_body": True})
-        await send({"type": "http.response.body"})
+        await _send_json(self._reply.whole(answers, usage), send, in_pieces=is_large(answers))
 
     async def _send_events(self, pieces: Pieces, events: EventStream) -> None:
         async for piece in pieces:
@@ -90,3 +83,39 @@ class AnswerResponse(Response):
 
     def _start_of(self, event: Json) -> str:
         return f"event: {event['type']}\ndata: " if self._reply.names_events else "data: "
+
+
+class PooledResponse(Response):
+    def __init__(
+        self, pool: Callable[[], Awaitable[Pooled]], reply: Callable[[Pooled], Json]
+    ) -> None:
+        super().__init__()
+        self._pool, self._reply = pool, reply
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def answer() -> None:
+            result = await self._pool()
+            await _send_json(self._reply(result), send, in_pieces=result.values.size > _MANY_VALUES)
+
+        try:
+            await race(answer(), _disconnection(receive))
+        except RequestError as error:
+            await error_response(error)(scope, receive, send)
+
+
+async def _disconnection(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+
+
+async def _send_json(whole: Json, send: Send, *, in_pieces: bool) -> None:
+    start = {"type": "http.response.start", "status": 200, "headers": _JSON_HEADERS}
+    if not in_pieces:
+        response = Response(as_json(whole), media_type="application/json")
+        await send(start | {"headers": response.raw_headers})
+        await send({"type": "http.response.body", "body": response.body})
+        return
+    await send(start)
+    async for part in in_parts(fragments(whole)):
+        await send({"type": "http.response.body", "body": part, "more_body": True})
+    await send({"type": "http.response.body"})

@@ -88,6 +88,17 @@ def _as_prompt(given: object) -> Prompt | None:
     return ids
 
 
+def prompts_of(given: object, most: int) -> list[Any]:
+    """It reads only one past the `most`."""
+    if (one := _as_prompt(given)) is not None:
+        return [one]
+    if isinstance(given, list):
+        several = list(map(_as_prompt, given[: most + 1]))
+        if None not in several:
+            return several
+    raise ValueError("Give a text, a list of token ids, or a list of either")
+
+
 class CompletionBody(Body):
     prompt: list[Any]
 
@@ -96,13 +107,7 @@ class CompletionBody(Body):
     )
     @classmethod
     def _as_list(cls, prompt: object) -> object:
-        if (one := _as_prompt(prompt)) is not None:
-            return [one]
-        if isinstance(prompt, list):
-            several = list(map(_as_prompt, prompt[: MAX_ANSWERS + 1]))
-            if None not in several:
-                return several
-        raise ValueError("Give a text, a list of token ids, or a list of either")
+        return prompts_of(prompt, MAX_ANSWERS)
 
     def request(self) -> Request:
         return self._request(self.prompt, "prompt", "max_tokens")

@@ -1,4 +1,4 @@
-// Causal attention over the paged cache, as tasks for the threads.
+// Attention over the paged cache, as tasks for the threads.
 #pragma once
 
 #include "int16_segments.h"

@@ -155,10 +155,10 @@ int64_t add_matmul(ThreadPool& pool, Bands& bands, const Matrix& matrix, const f
 }
 
 void matmul(ThreadPool& pool, const Matrix& matrix, const float* x, int64_t width, int64_t rows,
-            float* out) {
+            const LoraRow* loras, float* out) {
   Bands bands;
-  const int64_t count = add_matmul(pool, bands, matrix, x, width, rows, {out, matrix.outputs});
-  bands.run(pool, {matrix.next, count});
+  const Out all = {out, matrix.outputs, loras};
+  bands.run(pool, {matrix.next, add_matmul(pool, bands, matrix, x, width, rows, all)});
 }
 
 void matmul_per_head(ThreadPool& pool, const Matrix& matrix, int64_t heads, int64_t outputs,

@@ -2,6 +2,7 @@
 // or batch, so a row's result depends on that row alone.
 #pragma once
 
+#include "lora.h"
 #include "panels.h"
 
 namespace shardmesh {
@@ -21,8 +22,21 @@ constexpr float kSwigluAlpha = 1.702f, kSwigluLimit = 7;
 struct Out {
   float* at;
   int64_t stride;
-  Out below(int64_t rows) const { return {at + rows * stride, stride}; }
+  const LoraRow* loras = nullptr;  // one for each, if any has an adapter
+  Out below(int64_t rows) const {
+    return {at + rows * stride, stride, loras ? loras + rows : nullptr};
+  }
 };
+
+// With the error function of Abramowitz and Stegun, 7.1.26, which is off by at most 1.5e-7.
+SHARDMESH_INLINE Vec gelu(Vec x) {
+  const Vec size = maximum(x, -x), t = 1.f / multiply_add(size, splat(0.231641888f), splat(1));
+  Vec series = splat(0.5307027145f);
+  constexpr float kTerms[] = {-0.7265760135f, 0.7107068705f, -0.142248368f, 0.127414796f};
+  SHARDMESH_UNROLL
+  for (float term : kTerms) series = multiply_add(series, t, splat(term));
+  return maximum(x, Vec{}) - size * series * t * exponential(-0.5f * x * x);
+}
 
 template <int Count>
 SHARDMESH_INLINE void activate(Activation activation, Vec* values, int stride) {
@@ -34,6 +48,7 @@ SHARDMESH_INLINE void activate(Activation activation, Vec* values, int stride) {
   if (activation == Activation::relu) each([](Vec x) { return maximum(x, Vec{}); });
   if (activation == Activation::gelu_tanh)
     each([](Vec x) { return times_sigmoid(x, x * (1.59576912f + 0.0713548163f * x * x)); });
+  if (activation == Activation::gelu) each([](Vec x) { return gelu(x); });
   if (activation == Activation::relu2) each([](Vec x) { return x * maximum(x, Vec{}); });
   if (activation == Activation::sigmoid) each([](Vec x) { return times_sigmoid(splat(1), x); });
   if (activation == Activation::clamped_swiglu)
@@ -49,6 +64,7 @@ __attribute__((noinline)) void write_panel(const Matrix& matrix, int64_t panel, 
                                            Out out) {
   const int64_t column = panel * (matrix.gated ? kLanes : kPanelWidth);
   const int64_t left = matrix.outputs - column;
+  if (out.loras && left > 0) expand(out.loras, Rows, panel, sums);
   for (int half = 0; half < 2; ++half) {
     const Vec bias = matrix.bias ? load(matrix.bias + panel * kPanelWidth + half * kLanes) : Vec{};
     for (int row = 0; row < Rows; ++row) sums[2 * row + half] += bias;
@@ -82,7 +98,9 @@ SHARDMESH_INLINE void write_tile(const Matrix& matrix, int64_t panel,
 SHARDMESH_INLINE void fetch_outputs(const Matrix& matrix, int64_t panel, int rows, Out out) {
   for (int half = 0; half < 2 && matrix.bias; ++half)
     fetch<true>(matrix.bias + panel * kPanelWidth + half * kLanes);
-  out.at += panel * (matrix.gated ? kLanes : kPanelWidth);
+  const int64_t column = panel * (matrix.gated ? kLanes : kPanelWidth);
+  if (out.loras && column < matrix.outputs) fetch_factors(out.loras, rows, panel);
+  out.at += column;
   for (int row = 0; row < rows; ++row, out.at += out.stride) {
     fetch(out.at);
     if (!matrix.gated) fetch(out.at + kLanes);

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from shardmesh_models.sharding import Heads, LatentHeads, StateHeads
+from shardmesh_models.specs.architecture import LoraLimits
 from shardmesh_models.specs.attention import Attention
 from shardmesh_models.specs.ffns import Activation, MoeSpec
 from shardmesh_worker import _kernels
@@ -22,6 +23,7 @@ from shardmesh_worker.backends.cpu.caches import (
     CpuState,
     untouched_blocks,
 )
+from shardmesh_worker.backends.cpu.lora import CpuLoras
 from shardmesh_worker.backends.cpu.moe import CpuMoe
 from shardmesh_worker.backends.cpu.packing import WEIGHT_FORMATS, Pack, floats, pack
 from shardmesh_worker.backends.interface import Capabilities, Draw, Floats, Ids, Mlp, Norm, Router
@@ -64,6 +66,9 @@ class CpuBackend:
 
     def gated_linear(self, gate: Weights, up: Weights | None, activation: Activation) -> "_Linear":
         return _Linear(self._kernels, self._pack(gate, up, activation))
+
+    def loras(self, limits: LoraLimits) -> CpuLoras:
+        return CpuLoras(self._kernels, self._pack)
 
     def per_head_linear(self, matrices: Tensor) -> Callable[[Floats], Floats]:
         heads, outputs, _ = matrices.shape

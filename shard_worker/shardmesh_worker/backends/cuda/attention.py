@@ -179,7 +179,7 @@ class PagedStep:
         selection: Tensor | None = None,
     ) -> Tensor:
         """`rows` begin with the queries."""
-        _, scale, window, cap = self._layers[layer]
+        _, scale, window, cap, is_causal = self._layers[layer]
         heads, inputs = self._heads, self._inputs
         parts = self._partials, self._maxima, self._totals
         queries, kvs = len(heads.queries), len(heads.kvs)
@@ -196,6 +196,7 @@ class PagedStep:
                 SCALE=exponent_scale,
                 CAP=cap / scale,
                 WINDOW=window,
+                CAUSAL=is_causal,
                 CHOSEN=0 if selection is None else selection.shape[1],
                 GROUP=heads.group_size,
                 GROUP_OFFSET=heads.queries.start % heads.group_size,

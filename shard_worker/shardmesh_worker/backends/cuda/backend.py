@@ -7,6 +7,7 @@ import triton
 from torch import Tensor
 
 from shardmesh_models.sharding import BLOCK_TOKENS, Heads, LatentHeads, StateHeads
+from shardmesh_models.specs.architecture import LoraLimits
 from shardmesh_models.specs.attention import Attention
 from shardmesh_models.specs.ffns import Activation, MoeSpec
 from shardmesh_worker.backends.cuda.attention import PagedAttention, stored_dtype
@@ -15,6 +16,7 @@ from shardmesh_worker.backends.cuda.kernels import rows as kernels
 from shardmesh_worker.backends.cuda.kernels.launching import launch
 from shardmesh_worker.backends.cuda.latent_attention import LatentAttention
 from shardmesh_worker.backends.cuda.linear import CudaLinear, with_aligned_outputs
+from shardmesh_worker.backends.cuda.lora import CudaLoras
 from shardmesh_worker.backends.cuda.matmul import Gate
 from shardmesh_worker.backends.cuda.moe import Moe
 from shardmesh_worker.backends.cuda.operations import Operation, Operations
@@ -70,6 +72,10 @@ class CudaBackend:
     def _linear(self, weights: Weights, gate: Gate) -> CudaLinear:
         (matrix := PackedMatrices(self.device, self.dtype)).set(0, weights)
         return CudaLinear(self.operations, self.gpu, matrix, gate)
+
+    def loras(self, limits: LoraLimits) -> CudaLoras:
+        rows = max(self.limits.tokens, self.limits.spans)
+        return CudaLoras(self, limits, self.dtype, self.operations, self.gpu, rows)
 
     def per_head_linear(self, matrices: Tensor) -> Callable[[Tensor], Tensor]:
         held = Dense(matrices).to(self.device, self.dtype).weights.mT

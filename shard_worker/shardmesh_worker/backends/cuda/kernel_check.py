@@ -7,7 +7,7 @@ import functools
 import itertools
 import logging
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 import triton
@@ -20,6 +20,7 @@ from shardmesh_models.sharding import LatentHeads, Shard
 from shardmesh_protos.v1.inference_pb2 import Diagnosis
 from shardmesh_worker.backends.cuda import comparisons, layer_comparisons
 from shardmesh_worker.backends.cuda.backend import CudaBackend
+from shardmesh_worker.backends.cuda.lora import CudaLoras
 from shardmesh_worker.backends.cuda.operations import Operation, Versions
 from shardmesh_worker.backends.reference import ReferenceBackend
 from shardmesh_worker.distributed.stage import Stage
@@ -45,7 +46,12 @@ def check_kernels(
     _run_one_token(decoder, backend, check.compare_if_new)
     for operation, comparison, *layer in dict.fromkeys(_layer_comparisons(shard)):
         check.compare(operation, functools.partial(comparison, backend, *layer))
-    if shard.is_last:
+    for variant in cast(CudaLoras, decoder.adapters.loras).variants if decoder.adapters else ():
+        sizes = shard.model.lora.rank, *variant
+        check.compare(
+            Operation.LORA, functools.partial(layer_comparisons.compare_lora, backend, *sizes)
+        )
+    if shard.is_last and decoder.generates:
         check.compare(
             Operation.SAMPLING,
             functools.partial(comparisons.compare_sampling, backend.device, decoder.vocab_size),
@@ -93,18 +99,23 @@ def _run_one_token(
     shard, device = decoder.shard, backend.device
     reference = ReferenceBackend(device, backend.dtype)
     cache = KvCache(reference, decoder.cached_layers, KvLayout(), 1, decoder.recurrent_layers)
-    cache.begin_step([SequenceSpan(0, 1, [[0]])])
+    cache.begin_step(spans := [SequenceSpan(0, 1, [[0]])])
     row = backend.residual(1, decoder.hidden_size)
     image = ImageKv({one.index: one.keys_and_values(row) for one in decoder.cross_layers}, real=1)
     images = MultimodalInputs(cross_rows=[CrossRows(range(1), [image], is_early=False)])
     inputs = backend.indices([0]) if shard.is_first else row
-    backend.operations.before_call = before_call
+    if decoder.adapters:
+        decoder.adapters.begin_step(spans, None)
+    operations = backend.operations
+    operations.before_call = before_call
+    operations.replaced.add(Operation.LORA)  # its kernels are tried afterwards, with adapters
     try:
         states = decoder.forward(inputs, ForwardContext(cache, images), None)
-        if shard.is_last:
+        if shard.is_last and decoder.generates:
             decoder.logits(states)
     finally:
-        backend.operations.before_call = None
+        operations.before_call = None
+        operations.replaced.remove(Operation.LORA)
 
 
 class _Check:

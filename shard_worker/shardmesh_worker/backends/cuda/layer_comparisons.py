@@ -10,12 +10,24 @@ import torch
 from torch import Tensor
 
 from shardmesh_models.sharding import BLOCK_TOKENS, Heads, LatentHeads, StateHeads, blocks_for
+from shardmesh_models.specs.architecture import LoraLimits
 from shardmesh_models.specs.attention import Attention
 from shardmesh_worker.backends.cuda.backend import CudaBackend
 from shardmesh_worker.backends.cuda.comparisons import Mismatch, require_close
+from shardmesh_worker.backends.cuda.kernels.lora import TILE_ROWS
+from shardmesh_worker.backends.cuda.lora import CudaLoras
 from shardmesh_worker.backends.cuda.operations import noise
-from shardmesh_worker.backends.interface import Backend, Recurrence, Span, StateSpan, cache_dtype
+from shardmesh_worker.backends.interface import (
+    Backend,
+    Factors,
+    LoraShape,
+    Recurrence,
+    Span,
+    StateSpan,
+    cache_dtype,
+)
 from shardmesh_worker.backends.reference import ReferenceBackend
+from shardmesh_worker.backends.reference_lora import HeldFactors, ReferenceLoras
 from shardmesh_worker.backends.staging import StepLimits
 
 # These lengths grow with the GPU: it has larger tiles to fill than the interpreter, which is slow.
@@ -104,6 +116,34 @@ def compare_attention(
             rows[:, :queries] *= steps.spread / math.sqrt(heads.size)
             (mine,), (theirs,) = steps.placed(rows)
             require_close(ours(0, mine, sinks), reference(0, theirs, sinks), backend.dtype, what)
+
+
+def compare_lora(
+    backend: CudaBackend,
+    rank: int,
+    shape: LoraShape,
+    x_width: int,
+    y_width: int,
+    columns: tuple[int, ...],
+) -> None:
+    """Rows of two adapters and of none. The second has a low rank, and only the last module."""
+    limits, seeds = LoraLimits(2, rank), itertools.count()
+
+    def factors(outputs: int, rank: int) -> Factors:
+        a, b = (noise(*one, seed=next(seeds)) for one in ((rank, shape.inputs), (outputs, rank)))
+        return Factors(a, b, (rank * shape.inputs) ** -0.5)
+
+    held = HeldFactors(shape, limits, backend.device, backend.dtype)
+    held.load(1, [factors(outputs, rank) for outputs in shape.outputs])
+    held.load(2, [*[None] * (len(columns) - 1), factors(shape.outputs[-1], 1)])
+    slots = np.array([2, 0, *[1] * (TILE_ROWS + 1), 2])
+    x, y = (backend.from_tensor(noise(len(slots), width)) for width in (x_width, y_width))
+    ours = CudaLoras(backend, limits, backend.dtype, backend.operations, backend.gpu, len(slots))
+    expected = y.to(torch.float32, copy=True)
+    for loras, out in ((ours, y), (ReferenceLoras(backend, limits, backend.dtype), expected)):
+        loras.begin_step(slots, None)
+        loras.add(held, x, out, columns)
+    require_close(y, expected, backend.dtype, "results")
 
 
 def compare_latent_attention(backend: CudaBackend, heads: LatentHeads, layer: Attention) -> None:

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 import triton
 from torch import Tensor
 
+from shardmesh_worker.backends.activations import activated
 from shardmesh_worker.backends.cuda.gpu import GpuProperties
 from shardmesh_worker.backends.cuda.kernels import rows as kernels
 from shardmesh_worker.backends.cuda.kernels.launching import launch
@@ -16,7 +17,7 @@ from shardmesh_worker.backends.cuda.matmul import Gate, Matmul
 from shardmesh_worker.backends.cuda.operations import Operation, Operations, noise
 from shardmesh_worker.backends.cuda.packed import ALIGNMENT, PackedMatrices, aligned_rows
 from shardmesh_worker.backends.interface import Ids
-from shardmesh_worker.backends.reference import activated, look_up
+from shardmesh_worker.backends.reference import look_up
 from shardmesh_worker.weights.matrix import Dense, Weights
 
 _GATE_BLOCK = 1024
@@ -41,11 +42,7 @@ class CudaLinear:
         self._tiled_rows = tiled * matrix.is_quantized
         parts = {name: part[0] for name, part in matrix.parts.items()}
         self._words, self._bias, self._order = parts["weights"], *map(parts.get, ("bias", "order"))
-        self._activate: Callable[[Tensor], Tensor] = operations.switch(
-            Operation.ACTIVATION,
-            gate,
-            *(functools.partial(one, gate=gate) for one in (_activated, reference_activated)),
-        )
+        self._activate = activation_of(operations, gate)
         self._multiply: Callable[[Tensor], Tensor] = operations.switch(
             Operation.MATMUL,
             (matrix.layout, matrix.sharing, gate),
@@ -93,6 +90,11 @@ class CudaLinear:
         most = max(self._tiled_rows, self._single_rows) + 1
         for rows in sorted({most, *tiled, self._single_rows} - {0}, reverse=True):
             yield (noise(rows, x.shape[1]).to(x),)
+
+
+def activation_of(operations: Operations, gate: Gate) -> Callable[[Tensor], Tensor]:
+    versions = (functools.partial(one, gate=gate) for one in (_activated, reference_activated))
+    return operations.switch(Operation.ACTIVATION, gate, *versions)
 
 
 def with_aligned_outputs(weights: Weights) -> Weights:

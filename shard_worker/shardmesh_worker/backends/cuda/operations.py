@@ -18,6 +18,7 @@ class Operation(enum.Enum):
     ACTIVATION = "the activation", ("gate",)
     MATMUL = "linear layers", ("multiply_row", "multiply", "widen")
     MOE_MATMUL = "MoE matmuls", ("multiply_row", "multiply")
+    LORA = "LoRA adapters", ("shrink", "expand")
     ROUTING = "the routing to experts", ("route", "sort_rows", "sum_experts")
     ATTENTION = (
         "attention",
@@ -35,6 +36,7 @@ class Operation(enum.Enum):
         """These others read the device, or launch what the spans of a step ask for."""
         return self not in (
             Operation.MOE_MATMUL,
+            Operation.LORA,
             Operation.ATTENTION,
             Operation.RECURRENCE,
             Operation.SAMPLING,

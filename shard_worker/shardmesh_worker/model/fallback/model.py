@@ -17,6 +17,7 @@ from shardmesh_models.specs.fallback import Fallback, refusal
 from shardmesh_worker.backends.interface import Backend, Ids
 from shardmesh_worker.backends.reference import ReferenceBackend
 from shardmesh_worker.distributed.collectives import Group
+from shardmesh_worker.model.decoder import Model
 from shardmesh_worker.model.fallback import survey
 from shardmesh_worker.model.fallback.attention import CachedAttention, Unservable, route_to
 from shardmesh_worker.model.fallback.splitting import split_model
@@ -26,7 +27,7 @@ from shardmesh_worker.progress import Activity, Progress
 from shardmesh_worker.weights.dummy import random_tensor
 
 
-class FallbackModel:
+class FallbackModel(Model[Tensor]):
     """Its states are already logits, because each class finishes them in its own way."""
 
     def __init__(

@@ -12,6 +12,8 @@ _ALPHA, _LIMIT = tl.constexpr(SWIGLU_ALPHA), tl.constexpr(SWIGLU_LIMIT)
 def activated(x: tl.tensor, up: tl.tensor | None, ACTIVATION: tl.constexpr) -> tl.tensor:
     if ACTIVATION == "silu":
         x *= tl.sigmoid(x)
+    elif ACTIVATION == "gelu":
+        x *= 0.5 + 0.5 * tl.erf(x * 0.70710678)
     elif ACTIVATION == "gelu_tanh":
         x *= tl.sigmoid(x * (1.59576912 + 0.0713548163 * x * x))
     elif ACTIVATION == "sigmoid":

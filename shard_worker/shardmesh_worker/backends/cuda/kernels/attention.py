@@ -41,6 +41,7 @@ def attend(
     SCALE: tl.constexpr,
     CAP: tl.constexpr,
     WINDOW: tl.constexpr,
+    CAUSAL: tl.constexpr,
     CHOSEN: tl.constexpr,
     GROUP: tl.constexpr,
     GROUP_OFFSET: tl.constexpr,
@@ -98,7 +99,10 @@ def attend(
     # Blocks before the window may belong to another sequence by now, so none is read.
     begin = tl.maximum(earliest + 1 - WINDOW, 0) if WINDOW else 0
     end = start + tl.minimum((first_row + ROWS - 1) // PACKED + 1, length)
-    chosen = table  # likewise
+    if not CAUSAL:  # each token sees what the chunk's last one does
+        end = start + length
+        position, earliest = tl.zeros_like(position) + end - 1, end - 1
+    chosen = table  # stands in for what is never used
     if CHOSEN:
         chosen = selection + (first_token + first_row // PACKED).to(tl.int64) * CHOSEN
         position, end = tl.minimum(position, CHOSEN - 1), tl.minimum(end, CHOSEN)

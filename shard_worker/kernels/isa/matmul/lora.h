@@ -1,0 +1,109 @@
+// LoRA: `shrink` multiplies rows by their adapters' first factors, and a matmul's tiles add the
+// result times the second factors to their sums. The order of each sum depends on no other row.
+#pragma once
+
+#include "geometry.h"
+
+namespace shardmesh {
+namespace {
+
+constexpr int kChains = 4;  // sums that take the inputs in turn, so that one row need not wait
+constexpr int kLoraRows = kAccumulators / kChains;
+constexpr int64_t kShrinkAhead = 1024;  // in values
+
+template <int Rows>
+void shrink_tile(const Lora& lora, int64_t first, const float* const* x, int64_t inputs,
+                 float* const* out) {
+  const uint16_t* const a = lora.a + first * inputs;
+  Vec sums[Rows][kChains] = {};
+  const auto add = [&](int64_t k, int chain) __attribute__((always_inline)) {
+    const Vec weights = widen(load<Halves>(a + k * kLanes));
+    SHARDMESH_UNROLL
+    for (int row = 0; row < Rows; ++row) add_product(sums[row][chain], splat(x[row][k]), weights);
+  };
+  int64_t k = 0;
+  for (; k + kChains <= inputs; k += kChains) {
+    for (int line = 0; line < kChains * kLanes; line += kCacheLine / sizeof(uint16_t))
+      fetch<true>(a + k * kLanes + kShrinkAhead + line);
+    SHARDMESH_UNROLL
+    for (int chain = 0; chain < kChains; ++chain) add(k + chain, chain);
+  }
+  for (; k < inputs; ++k) add(k, 0);
+  SHARDMESH_UNROLL
+  for (int row = 0; row < Rows; ++row) {
+    const Vec total = (sums[row][0] + sums[row][1]) + (sums[row][2] + sums[row][3]);
+    store(out[row] + first, total * load(lora.scales + first));
+  }
+}
+
+void shrink(ThreadPool& pool, const LoraRow* loras, const int32_t* order, int64_t count,
+            const float* x, int64_t inputs) {
+  // Where each tile starts in `order`, and then the end.
+  int32_t* const starts = Workspace(Scratch::shared, {count + 1}).ints(0);
+  int64_t tiles = 0, blocks = 0;
+  for (int64_t at = 0; at < count; ++at) {
+    const Lora* const lora = loras[order[at]].lora;
+    if (!tiles || at - starts[tiles - 1] == kLoraRows || lora != loras[order[at - 1]].lora)
+      starts[tiles++] = at;
+    blocks = larger(blocks, lora->rank / kLanes);
+  }
+  starts[tiles] = count;
+  parallel(pool, tiles * blocks, [=](int64_t task) {
+    const int32_t* const rows = order + starts[task / blocks];
+    const int64_t height = order + starts[task / blocks + 1] - rows, first = task % blocks * kLanes;
+    const Lora& lora = *loras[*rows].lora;
+    if (first >= lora.rank) return;
+    const float* from[kLoraRows];
+    float* to[kLoraRows];
+    for (int64_t i = 0; i < height; ++i)
+      from[i] = x + rows[i] * inputs, to[i] = loras[rows[i]].shrunk;
+    with_constant<kLoraRows>(height, [&]<int Rows>(Constant<Rows>) {
+      shrink_tile<Rows>(lora, first, from, inputs, to);
+    });
+  });
+}
+
+// They arrive while the tile multiplies by the base model's weights.
+__attribute__((noinline)) void fetch_factors(const LoraRow* rows, int count, int64_t panel) {
+  for (int row = 0; row < count; ++row) {
+    const Lora* const lora = rows[row].lora;
+    if (!lora || (row && lora == rows[row - 1].lora)) continue;
+    const int64_t values = lora->depth * kPanelWidth;
+    for (int64_t at = 0; at < values; at += kCacheLine / sizeof(uint16_t))
+      fetch(lora->b + panel * values + at);
+  }
+}
+
+template <int Rows>
+SHARDMESH_INLINE void expand_tile(const LoraRow* rows, int64_t panel, Vec* sums) {
+  const Lora& lora = *rows->lora;
+  const uint16_t* const b = lora.b + panel * lora.depth * kPanelWidth;
+  const int32_t* const firsts = lora.firsts + 2 * panel;
+  Vec added[Rows][2] = {};
+  for (int64_t j = 0; j < lora.depth; ++j) {
+    SHARDMESH_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const Vec weights = widen(load<Halves>(b + (half * lora.depth + j) * kLanes));
+      SHARDMESH_UNROLL
+      for (int row = 0; row < Rows; ++row)
+        add_product(added[row][half], splat(rows[row].shrunk[firsts[half] + j]), weights);
+    }
+  }
+  SHARDMESH_UNROLL
+  for (int i = 0; i < 2 * Rows; ++i) sums[i] += added[i / 2][i % 2];
+}
+
+// `sums` is [row][half].
+__attribute__((noinline)) void expand(const LoraRow* rows, int count, int64_t panel, Vec* sums) {
+  for (int row = 0, height; row < count; row += height) {
+    for (height = 1; row + height < count && height < kLoraRows; ++height)
+      if (rows[row + height].lora != rows[row].lora) break;
+    if (rows[row].lora)
+      with_constant<kLoraRows>(height, [&]<int Rows>(Constant<Rows>) {
+        expand_tile<Rows>(rows + row, panel, sums + 2 * row);
+      });
+  }
+}
+
+}  // namespace
+}  // namespace shardmesh

@@ -1,0 +1,96 @@
+"""LoRA in the CPU kernels, which add it to a matmul's sums before its activation."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardmesh_models.specs.ffns import Activation
+from shardmesh_worker._kernels import Kernels, LoraStep, PackedLoras, PackedMatrix
+from shardmesh_worker.backends.cpu.packing import Pack
+from shardmesh_worker.backends.interface import Factors, Floats, LoraShape
+from shardmesh_worker.weights.matrix import Weights
+
+
+class CpuLoras:
+    def __init__(self, kernels: Kernels, pack: Pack) -> None:
+        self.kernels, self._pack = kernels, pack
+        self.steps: dict[int, LoraStep] = {}  # by the number of rows, if any has an adapter
+
+    def begin_step(self, slots: NDArray[np.int64], wanted: Sequence[int] | None) -> None:
+        self.steps = {}
+        for some in (slots[list(wanted or ())], slots):
+            if some.any():
+                self.steps[len(some)] = LoraStep(some.tolist())
+
+    def linear(self, weights: Weights, shape: LoraShape) -> "_AdaptedLinear":
+        return _AdaptedLinear(self, self._pack(weights), shape, is_gated=False)
+
+    def gated_linear(
+        self, gate: Weights, up: Weights | None, activation: Activation, shape: LoraShape
+    ) -> "_AdaptedLinear":
+        return _AdaptedLinear(self, self._pack(gate, up, activation), shape, is_gated=bool(up))
+
+
+class _AdaptedLinear:
+    def __init__(
+        self, loras: CpuLoras, matrix: PackedMatrix, shape: LoraShape, *, is_gated: bool
+    ) -> None:
+        self._loras, self._kernels, self._matrix = loras, loras.kernels, matrix
+        self._shape, self._is_gated = shape, is_gated
+        self._packed = PackedLoras()
+
+    def __call__(self, x: Floats, /) -> Floats:
+        if step := self._loras.steps.get(len(x)):
+            return self._kernels.matmul_with_loras(self._matrix, self._packed, step, x)
+        return self._kernels.matmul(self._matrix, x)
+
+    def load(self, slot: int, modules: Sequence[Factors | None]) -> None:
+        if not (given := [one for one in modules if one]):
+            self._packed.clear(slot)
+            return
+        lanes = self._kernels.lanes
+        a = _padded(np.concatenate([one.a.half().numpy() for one in given]), lanes)
+        scales = np.repeat([one.scale for one in given], [len(one.a) for one in given])
+        by_block = a.reshape(-1, lanes, self._shape.inputs).transpose(0, 2, 1)
+        b, firsts = self._second_factors(modules, len(a))
+        self._packed.set(
+            slot, _bits(by_block), _padded(scales.astype(np.float32), lanes), _bits(b), firsts
+        )
+
+    def _second_factors(
+        self, modules: Sequence[Factors | None], rank: int
+    ) -> tuple[NDArray[np.float16], NDArray[np.int32]]:
+        """For each vector of the matrix's panels: the ranks of its modules, and the first one."""
+        blocks, spans, first = [], [], 0
+        for factors, outputs in zip(modules, self._shape.outputs, strict=True):
+            end = first + (len(factors.a) if factors else 0)
+            blocks.append(np.zeros((outputs, rank), np.float16))
+            if factors:
+                blocks[-1][:, first:end] = factors.b.half().numpy()
+            # Counted so that the largest values win where a vector has rows of two modules.
+            spans.append(np.tile([rank - first, end] if factors else [0, 0], (outputs, 1)))
+            first = end
+        b, reach = self._by_vector(blocks), self._by_vector(spans).max(1)
+        firsts, ends = rank - reach[:, 0], reach[:, 1]
+        depth = int((ends - firsts).max())
+        firsts = np.minimum(firsts, rank - depth)
+        wanted = firsts[:, None] + np.arange(depth)
+        return b[np.arange(len(b))[:, None], :, wanted], firsts.astype(np.int32)
+
+    def _by_vector(self, parts: list[NDArray[Any]]) -> NDArray[Any]:
+        """From each module's [output, ...] to [vector, lane, ...]. Gate and up take turns."""
+        lanes, width = self._kernels.lanes, parts[0].shape[1]
+        if not self._is_gated:
+            return _padded(np.concatenate(parts), 2 * lanes).reshape(-1, lanes, width)
+        halves = [_padded(part, lanes).reshape(-1, lanes, width) for part in parts]
+        return np.stack(halves, axis=1).reshape(-1, lanes, width)
+
+
+def _padded(rows: NDArray[Any], unit: int) -> NDArray[Any]:
+    return np.concatenate([rows, np.zeros((-len(rows) % unit, *rows.shape[1:]), rows.dtype)])
+
+
+def _bits(halves: NDArray[np.float16]) -> NDArray[np.uint16]:
+    return np.ascontiguousarray(halves).view(np.uint16)
