@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import os
 import sys
 import time
@@ -20,8 +21,12 @@ _START_SECONDS = 300
 class MeasuredMesh(Mesh):
     seconds_to_ready: float
 
-    def tokens_per_second(self, workload: Workload, **sampling: object) -> float:
-        return asyncio.run(self._run(workload, replace(greedy(workload.output), **sampling)))
+    def tokens_per_second(
+        self, workload: Workload, models: Sequence[str] = ("",), **sampling: object
+    ) -> float:
+        """The clients take the `models` in turn."""
+        params = replace(greedy(workload.output), **sampling)
+        return asyncio.run(self._run(workload, params, models))
 
     def idle_share_of_a_core(self, seconds: float = 20) -> float:
         def used() -> float:
@@ -31,16 +36,18 @@ class MeasuredMesh(Mesh):
         time.sleep(seconds)
         return (used() - before) / seconds
 
-    async def _run(self, workload: Workload, params: SamplingParams) -> float:
+    async def _run(
+        self, workload: Workload, params: SamplingParams, models: Sequence[str]
+    ) -> float:
         async with AsyncClient(self.grpc) as client:
 
-            async def stream(prompt: list[int]) -> int:
-                chunks = client.stream(prompt, params, timeout=600)
+            async def stream(prompt: list[int], model: str) -> int:
+                chunks = client.stream(prompt, params, model=model, timeout=600)
                 return sum([len(chunk.token_ids) async for chunk in chunks])
 
             prompts = workload.fresh_prompts((await client.model_info()).vocab_size)
             started = time.perf_counter()
-            counts = await asyncio.gather(*map(stream, prompts))
+            counts = await asyncio.gather(*map(stream, prompts, itertools.cycle(models)))
             seconds = time.perf_counter() - started
         assert counts == [workload.output] * workload.clients
         return workload.counted_tokens / seconds

@@ -7,6 +7,7 @@ CHECKS = {
     "parity with transformers": ["test_parity.py"],
     "graphs against eager": ["test_graphs.py"],
     "speculation": ["test_speculation.py"],
+    "adapters and encoders": ["test_adapters_and_encoders.py"],
     "families": ["test_families.py"],
     "attention kernels": ["test_attention.py", "test_latent_attention.py"],
     "sampling kernels": ["test_sampling.py"],

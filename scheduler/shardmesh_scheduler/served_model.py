@@ -2,7 +2,7 @@
 
 import json
 import logging
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -61,7 +61,7 @@ class ServedModel:
     max_length: int
     architecture: Architecture | None  # None where transformers' class runs it
     config_dtype: str
-    settings: EngineSettings  # the operator's, with this model's defaults
+    settings: EngineSettings = field(compare=False)  # the operator's, with this model's defaults
     adapters: tuple[NamedAdapter, ...] = ()  # those of the flags
 
     def laid_out(self, settings: EngineSettings) -> "ServedModel":

@@ -75,7 +75,7 @@ def test_a_file_that_cannot_be_read_is_refused_with_the_cause(tmp_path, name, co
         ("in.csv", b'1,"a"b', "quotes"),
         ("in.jsonl", b"[" * 100_000, "JSON"),
         ("in.jsonl", b'{"text": "a"}', "prompt or messages"),
-        ("in.jsonl", b'{"url": "/v1/embeddings", "body": {}}', "POST"),
+        ("in.jsonl", b'{"url": "/v1/moderations", "body": {}}', "POST"),
         ("in.jsonl", b'"' + b"a" * 2**24 + b'"', "limit"),
     ],
     ids=range(7),

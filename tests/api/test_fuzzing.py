@@ -122,5 +122,5 @@ def test_schemathesis_on_the_openapi_description(mesh, tmp_path):
     command = SHARDMESH.removesuffix("shardmesh") + "schemathesis", "run", "openapi.json"
     with Service(*options, command=command, cwd=tmp_path, env={"no_proxy": "*"}) as fuzzer:
         assert fuzzer.process.wait(240) == 0
-        assert "Tested: 11" in fuzzer.log
+        assert "Tested: 19" in fuzzer.log
     assert mesh.http("/v1/completions", {"prompt": "a"})[0] == 200

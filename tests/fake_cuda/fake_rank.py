@@ -7,6 +7,7 @@ from unittest import mock
 
 import torch
 
+from shardmesh_models.checkpoints.pooling_files import read_pooling
 from shardmesh_models.json_files import read_object
 from shardmesh_models.specs.vision import PROCESSOR_KEY
 from shardmesh_protos.v1 import membership_pb2 as pb
@@ -59,6 +60,8 @@ class FakeRank:
     def start(self, folder, *, number=0, size=1, **settings):
         """Returns what it tells the scheduler once it is ready."""
         config = read_object(folder / "config.json")
+        if pooling := read_pooling(folder, config, "auto"):
+            config = pooling.added_to(config)
         if (processor := folder / "processor_config.json").exists():
             config[PROCESSOR_KEY] = read_object(processor)["image_processor"]
         elif (processor := folder / "preprocessor_config.json").exists():
@@ -96,6 +99,17 @@ class FakeRank:
                     step.chunks.last_tokens.extend(running)
                 result = self._runner.launch(step)()
                 assert len(result.token_ids) == len(running) * self.stage.samples
+
+    def load_adapter(self, factors):
+        with self._on_the_gpu():
+            part = pb.AdapterPart(slot=1, is_first=True, modules=[factors])
+            self._runner.executor.model.adapters.load(part)
+
+    def pool(self):
+        step = pb.Step(admissions=[_admission(1, ())])
+        _add_chunk(step, 1, len(_PROMPT), [0])
+        with self._on_the_gpu():
+            return self._runner.launch(step)()
 
     def launches_to_decode(self, rows):
         executor, before = self._runner.executor, self.tensors.launches + self.driver.calls.total()

@@ -17,6 +17,7 @@ from tests.gpu.layers import few_layers
 from tests.support import images
 from tests.support.families import FAMILIES, save_family
 from tests.support.mtp import save_with_head
+from tests.support.pooling import ENCODERS, save_reranker, save_transformer
 from tests.support.quantized import save_quantized
 from tests.support.qwen_vl import QWEN_VL, save_qwen_vl
 from tests.support.scaled import save_fp8, save_mxfp4
@@ -48,7 +49,7 @@ def assert_serves_with_graphs(rank, folder, images=(), **settings):
 
 
 def test_every_family_is_tried():
-    tried = {*FAMILIES, *map(families.WRAPPERS.get, [*WITH_IMAGES, *QWEN_VL])}
+    tried = {*FAMILIES, *ENCODERS, *map(families.WRAPPERS.get, [*WITH_IMAGES, *QWEN_VL])}
     assert set(families.FAMILIES) - tried == {"kimi_k2"}
     assert families.FAMILIES["kimi_k2"] is families.FAMILIES["deepseek_v3"]
 
@@ -56,6 +57,15 @@ def test_every_family_is_tried():
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_family(rank, tmp_path, family):
     assert_serves_with_graphs(rank, save_family(tmp_path, family, **few_layers(family, 2)))
+
+
+@pytest.mark.parametrize(
+    ("family", "save"), [("roberta", save_transformer), ("bert", save_reranker)]
+)
+def test_an_encoder(rank, tmp_path, family, save):
+    assert not rank.start(save(tmp_path, family, num_hidden_layers=1)).diagnoses
+    assert rank.driver.graphs == 2 * PROMPT_SIZES
+    assert len(rank.pool().token_ids) == 1
 
 
 def test_random_weights_are_made_on_the_gpu(rank, tmp_path, every_kernel, monkeypatch):
@@ -131,8 +141,11 @@ def test_per_layer_embeddings_in_a_pipeline(rank, tmp_path, number):
     assert_serves_with_graphs(rank, folder, number=number, size=2, stage_layers=[1, 4])
 
 
-def test_gptq_experts_with_act_order(rank, every_kernel):
-    assert_serves_with_graphs(rank, every_kernel)
+def test_gptq_experts_with_act_order_and_an_adapter(rank, every_kernel):
+    assert_serves_with_graphs(rank, every_kernel, lora_slots=2, lora_rank=4)
+    ones = torch.ones(64).numpy().tobytes()
+    module = {"module": "layers.0.self_attn.q_proj", "dtype": "float32"}
+    rank.load_adapter(module | {"rank": 1, "scale": 1, "a": ones, "b": ones})
     others = {"score_tokens", "choose_tokens", *Operation.RECURRENCE.kernels}
     assert set(rank.driver.calls) == {name for one in Operation for name in one.kernels} - others
 

@@ -2,13 +2,24 @@
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from shardmesh_models.sharding import Heads, Indexer, LatentHeads, StateHeads
+from shardmesh_models.specs.architecture import LoraLimits
 from shardmesh_models.specs.ffns import MoeSpec
 from shardmesh_worker.backends.cuda.backend import CudaBackend
 from shardmesh_worker.backends.cuda.sampling import TritonSampler
-from shardmesh_worker.backends.interface import Mlp, Norm, Recurrence, Router, Span, StateSpan
+from shardmesh_worker.backends.interface import (
+    LoraShape,
+    Mlp,
+    Norm,
+    Recurrence,
+    Router,
+    Span,
+    StateSpan,
+)
+from shardmesh_worker.backends.reference_lora import HeldFactors
 from shardmesh_worker.backends.staging import StepLimits
 from shardmesh_worker.weights.eight_bit import EightBit
 from shardmesh_worker.weights.four_bit import FourBit
@@ -46,6 +57,8 @@ class Model(NamedTuple):
     has_sinks: bool = False
     has_mrope: bool = False
     state: StateHeads | None = None
+    lora_rank: int = 0
+    is_causal: bool = True
 
 
 _LLAMA_8B = Model(4096, 14_336, 128_256, Heads(range(32), 4, 128))
@@ -62,7 +75,7 @@ MODELS = {
     "Llama-3.1-8B": _LLAMA_8B,
     "Llama-3.1-8B, AWQ": _LLAMA_8B._replace(format=FourBit, group=128),
     "Llama-3.1-8B, GPTQ with act-order": _LLAMA_8B._replace(
-        format=FourBit, group=32, has_act_order=True
+        format=FourBit, group=32, has_act_order=True, lora_rank=64
     ),
     "Llama-3.1-70B on 8 ranks": Model(8192, 3584, 128_256, Heads(range(8), 8, 128)),
     "Llama-3.2-1B": Model(2048, 8192, 128_256, Heads(range(32), 4, 64)),
@@ -78,6 +91,9 @@ MODELS = {
     ),
     "Phi-3-mini": Model(3072, 8192, 32_064, Heads(range(32), 1, 96), {"window": 2047}),
     "GPT-2": Model(768, 3072, 50_257, Heads(range(12), 1, 64), None, "gelu_tanh", True),
+    "XLM-RoBERTa-large": Model(
+        1024, 4096, 250_002, Heads(range(16), 1, 64), None, "gelu", True, is_causal=False
+    ),
     "DeepSeek-V3.2": _DEEPSEEK,
     "DeepSeek-V3 on 8 ranks, FP8 cache": _DEEPSEEK._replace(
         heads=LatentHeads(range(16), 512, 64, value_bytes=1)
@@ -144,6 +160,20 @@ def launch_layer(model, gpu, dtype):
     if model.state:
         _launch_recurrence(model.state, backend, empty)
     _launch_ffn(model, backend, empty)
+    if model.lora_rank:
+        _launch_lora(model, backend, empty)
+
+
+def _launch_lora(model, backend, empty):
+    limits = LoraLimits(8, model.lora_rank)
+    (loras := backend.loras(limits)).begin_step(np.arange(3), None)
+    for inputs, outputs in [
+        (model.hidden, (model.hidden, 1024, 1024)),
+        (model.mlp, (model.hidden,)),
+    ]:
+        held = HeldFactors(LoraShape(inputs, outputs), limits, META, backend.dtype)
+        columns = [sum(outputs[:at]) for at in range(len(outputs))]
+        loras.add(held, empty(3, inputs), empty(3, sum(outputs)), columns)
 
 
 def _launch_attention(model, backend, empty):
@@ -151,7 +181,7 @@ def _launch_attention(model, backend, empty):
     qkv = empty(3, (len(heads.queries) + 2 * len(heads.kvs)) * heads.size)
     if model.has_head_norms:
         backend.head_norm(Norm(empty(len(heads.queries) + len(heads.kvs), heads.size), 1e-6))(qkv)
-    layer = attention_of(heads.size, **model.attention or {})
+    layer = attention_of(heads.size, **model.attention or {})._replace(is_causal=model.is_causal)
     attend = paged_attention(backend, heads, [with_mrope(layer) if model.has_mrope else layer], 2)
     attend.begin_step(_SPANS)
     attend(0, qkv, backend.vector(empty(len(heads.queries))) if model.has_sinks else None)

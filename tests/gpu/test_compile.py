@@ -45,7 +45,7 @@ def test_every_kernel_compiles_to_code_that_suits_the_gpu(capability, shared_kib
     assert [one for one in compiled if one["shared_bytes"] > shared_kib * 1024] == []
     assert [one for one in compiled if one["stack_bytes"] > SPILL_BUDGET] == []
 
-    with_dots = "attend", "multiply", "score_tokens", "scan_chunks"
+    with_dots = "attend", "multiply", "score_tokens", "scan_chunks", "shrink", "expand"
     matmuls = [one for one in compiled if one["kernel"] in with_dots]
     assert {one["uses_tensor_cores"] for one in matmuls} == {capability >= 80}
 

@@ -80,9 +80,9 @@ def other_models(tmp_path_factory):
 
 
 @torch.inference_mode()
-def checked(folder, dtype, gpu=None):
+def checked(folder, dtype, gpu=None, *, has_lora=False):
     on = backend(dtype, gpu=gpu)
-    decoder = decoder_of(folder, on, SingleRank())
+    decoder = decoder_of(folder, on, SingleRank(), lora=(2 * has_lora, 4))
     return decoder, check_kernels(decoder, on, Progress.create())
 
 
@@ -136,7 +136,8 @@ def test_a_wrong_kernel_is_named_and_replaced(model, other_models, monkeypatch, 
     damage = torch.Tensor.neg_ if kernel == "score_tokens" else slightly_wrong
     break_kernel(kernel, damage, monkeypatch.setattr)
     folder = other_models.get(OTHER_MODELS.get(kernel), model[0])
-    decoder, diagnoses = checked(folder, HALF, AMPERE if kernel == "scan_chunks" else None)
+    gpu, has_lora = AMPERE if kernel == "scan_chunks" else None, kernel in Operation.LORA.kernels
+    decoder, diagnoses = checked(folder, HALF, gpu, has_lora=has_lora)
     expected = {one for one in Operation if kernel in one.kernels}
     assert decoder.backend.operations.replaced == expected
     assert len(diagnoses) == len(expected)
@@ -153,7 +154,7 @@ def test_with_no_kernel_that_launches_the_model_still_matches_transformers(
         break_kernel(kernel, too_large_to_launch, monkeypatch.setattr)
     replaced = set()
     for folder, their_folder in [model, *((one, one) for one in other_models.values())]:
-        decoder, diagnoses = checked(folder, torch.float32)
+        decoder, diagnoses = checked(folder, torch.float32, has_lora=folder == model[0])
         replaced |= decoder.backend.operations.replaced
         assert all(re.search("cannot run on .*: OutOfResources", one.message) for one in diagnoses)
         with torch.inference_mode():

@@ -74,6 +74,7 @@ def attend(
         scores = torch.einsum("nthd,nhkd->nhtk", q[rows], k)
         scores = (scores / constants["CAP"]).tanh() if constants["CAP"] else scores
         ages = positions[:, :, None] - keys[:, None]
+        ages = ages if constants["CAUSAL"] else ages.clamp(min=0)
         is_visible = is_wanted[:, None] & (ages >= 0) & (ages < (window or 2**30))
         scores.masked_fill_(~is_visible[:, None], -torch.inf)
         if sinks is not None:
@@ -106,6 +107,7 @@ def attend(
         begin = max(0, start + 1 - window) if window else 0
         end = min(((part + 1) * height - 1) // packed + 1, length)
         tokens = torch.arange(part * height // packed, end)[None]
+        end = end if constants["CAUSAL"] else length
         keys = torch.arange(begin, min(start + end, most_keys))[None]
         if selection is None:
             known = (one[:, :, : keys.shape[1]] for one in read_span(table, begin, start + length))

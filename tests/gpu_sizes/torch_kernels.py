@@ -112,6 +112,31 @@ def widen(grid, out, *weights, **constants):
     out.copy_(_matrix(0, *weights, **constants))
 
 
+def _adapted_rows(grid, tiles):
+    """Each slot's index, with its rows in one tile."""
+    assert len(tiles) >= grid[0]
+    return [(one[0] - 1, one[1:][one[1:] >= 0].long()) for one in tiles[: grid[0]] if one[0]]
+
+
+def shrink(grid, x, a, ranks, tiles, shrunk, stride, inputs, *sizes):
+    assert shrunk.shape[1] == grid[2]
+    shrunk.fill_(torch.nan)
+    for index, rows in _adapted_rows(grid, tiles):
+        sums = x[rows, :inputs].float() @ a[index].flatten(0, 1).float().T
+        shrunk[rows] = sums[:, None] / grid[2]
+
+
+def expand(grid, shrunk, b, ranks, scales, tiles, y, parts, stride, shrinkage, *sizes):
+    widths, columns, rank = sizes[:3]
+    for index, rows in _adapted_rows(grid, tiles):
+        values = (shrunk[rows].sum(1) * shrinkage).to(b.dtype).float().split(rank, 1)
+        for module, factors in enumerate(b[index].float().split(widths)):
+            if ranks[index, module]:
+                outputs = slice(columns[module], columns[module] + len(factors))
+                added = values[module] @ factors.T * scales[index, module]
+                y[rows, outputs] = (y[rows, outputs] + added).to(y.dtype)
+
+
 def convolve(grid, qkv, taps, bias, histories, spans, runs, out, CHANNELS, TAPS, **_):
     for first_row, length, has_state, slot, first_run, end_run in spans[: grid[0]].tolist():
         if not length:

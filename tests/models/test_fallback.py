@@ -82,7 +82,7 @@ def test_dummy_weights_and_missing_ones(tmp_path):
         ("gpt_neox", 2, ""),  # of 20 billion parameters, none of which is made
         ("gpt_bigcode", 2, "no tensor-parallel plan"),
         ("mamba", 1, "not a paged KV cache"),
-        ("bert", 1, "not a causal model"),
+        ("electra", 1, "not a causal model"),
         ("mpt", 1, "does not use transformers' attention interface"),
         ("distilbert", 1, "no class that generates text"),
     ],

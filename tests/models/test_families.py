@@ -25,6 +25,7 @@ from shardmesh_worker.weights.reader import RandomWeights
 from tests.support.downloads import downloaded
 from tests.support.families import FAMILIES, SHAPE, save_family
 from tests.support.oracle import PROMISED, all_logits
+from tests.support.pooling import ENCODERS
 from tests.support.quantized import save_quantized
 from tests.support.threads import (
     STEPS,
@@ -59,7 +60,8 @@ def family(request, tmp_path_factory):
 
 def test_every_family_has_a_case():
     with_images = {"mllama_text_model", "qwen2_5_vl_text", "qwen3_vl_text", "qwen3_vl_moe_text"}
-    assert set(families.FAMILIES) - set(FAMILIES) == {*with_images, "kimi_k2"}  # V3 by another name
+    others = {*with_images, *ENCODERS, "kimi_k2"}  # the last is V3 by another name
+    assert set(families.FAMILIES) - set(FAMILIES) == others
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

@@ -12,7 +12,7 @@ from shardmesh_models.checkpoints.tensors import dtype_of, read_checkpoint
 from shardmesh_models.json_files import read_object
 from shardmesh_models.kv_layout import KvLayout
 from shardmesh_models.sharding import Shard
-from shardmesh_models.specs.architecture import Architecture
+from shardmesh_models.specs.architecture import Architecture, LoraLimits
 from shardmesh_worker.distributed.collectives import TorchGroup
 from shardmesh_worker.model.decoder import Decoder
 from shardmesh_worker.model.inputs import ForwardContext
@@ -86,8 +86,9 @@ def on_ranks(size, work):
         return next(iter(list(pool.map(run, thread_groups(size)))))
 
 
-def decoder_of(folder, backend, group, dtype=None, *, may_gather=True):
+def decoder_of(folder, backend, group, dtype=None, *, may_gather=True, lora=(0, 0)):
     model = Architecture.from_config(read_object(folder / "config.json"))
+    model = replace(model, lora=LoraLimits(*lora))
     model = replace(model, splits_only_outputs=may_gather and backend.capabilities.is_repeatable)
     shard = Shard(model, group.rank, group.size)
     dtype = dtype or dtype_of(read_checkpoint(folder, model), model)
@@ -108,6 +109,8 @@ def log_probabilities(model, steps=STEPS):
         spans = list(map(SequenceSpan, computed, lengths, tables, state_slots))
         tokens = [x[s.start : s.start + s.length] for x, s in zip(TOKENS, spans, strict=True)]
         context.cache.begin_step(spans)
+        if model.adapters:
+            model.adapters.begin_step(spans, None)
         states = model.forward(model.backend.indices(np.concatenate(tokens)), context, None)
         for mine, part in zip(rows, model.logits(states).split(lengths), strict=True):
             mine.append(part.float().log_softmax(-1).cpu())

@@ -150,24 +150,25 @@ def test_harmless_flags_get_a_notice_and_change_nothing(caplog):
     caplog.set_level(logging.INFO)
     arguments = serve(
         """--async-scheduling m --compilation-config '{"level": 3}' -cc.mode=3 -O3 """
-        "--tokenizer-mode auto --uvicorn-log-level warning --task generate --runner generate "
-        "--cudagraph-capture-sizes 1 2 4 --no-enable-chunked-prefill --enable-lora=False"
+        "--tokenizer-mode auto --uvicorn-log-level warning "
+        "--cudagraph-capture-sizes 1 2 4 --no-enable-chunked-prefill --enable-sleep-mode=False"
     )
     assert arguments == {"model": "m"}
-    assert caplog.text.count("has no effect") == 11
+    assert caplog.text.count("has no effect") == 9
 
 
 def test_all_problems_are_reported_at_once_and_no_secret_is(tmp_path):
     (tmp_path / "file").write_text("enable-sleep-mode: true\ncolour: red\nseed: x")
     with pytest.raises(OperatorError) as refusal:
         serve(
-            "m --enable-lora --lora-modules a=b c=d --task embed --hf-token s3cret --dtype int4 "
+            "m --enable-moe-shared-loras --lora-modules a=b c --task reward --hf-token s3cret "
+            "--dtype int4 "
             "--max-num-seqs many --max-model-length 5 --frobnicate s3cret -tp 0 --hf-overrides {x "
             f"--root-path llm --config {tmp_path / 'file'} --port"
         )
     lines = str(refusal.value).splitlines()
     for words in (
-        *("--enable-lora is not supported. Merge", "--lora-modules is", "--task embed is"),
+        *("-loras is not supported. Adapters", "--lora-modules takes", "--task reward is"),
         *("Set HF_TOKEN", "--dtype int4 is not", "--max-num-seqs takes a whole number"),
         *("Did you mean --max-model-len?", "no flag --frobnicate. --help", "--port needs a value"),
         *("--tensor-parallel-size must be", "--hf-overrides is not valid JSON", "--root-path must"),
@@ -183,7 +184,13 @@ def test_a_flag_of_another_service_says_whose_it_is():
 
 
 def test_no_flag_of_vllm_is_in_two_classes():
-    assert not {f"--{name}" for name in VLLM_FLAGS} & flags_of(create_app(), "serve").keys()
+    """Routers and workers once ignored a few that are now the scheduler's, and so they still do."""
+    both = {f"--{name}" for name in VLLM_FLAGS} & flags_of(create_app(), "serve").keys()
+    assert both == {"--convert", "--runner", "--task", "--max-loras", "--max-lora-rank"}
+    assert parse("worker", "--task=generate", "--max-loras=2") == parse("worker")
+    engine = serve("m --task embed --max-loras 2 --lora-modules a=b c=d,e")["engine"]
+    assert (engine.asked_task(), engine.max_loras) == ("embed", 2)
+    assert engine.adapters() == {"a": "b", "c": "d,e"}
 
 
 def test_a_config_file_for_vllm(tmp_path):

@@ -28,7 +28,7 @@ def test_a_host_that_may_wait_for_its_gpu_is_not_blamed_for_a_peer(passes, ranks
     runner = SimpleNamespace(
         launch=launch,
         grammars=None,
-        executor=SimpleNamespace(backend=backend),
+        executor=SimpleNamespace(backend=backend, model=SimpleNamespace(adapters=None)),
         stage=SimpleNamespace(everyone=SimpleNamespace(size=ranks)),
     )
     messages = iter([pb.JoinRankResponse(step={"passes": passes}), None])

@@ -54,7 +54,7 @@ def test_llama3_rope_as_older_configs_spell_it(tied_model):
         ({"vocab_size": None}, "vocab_size must be"),
         ({"num_key_value_heads": 4}, "must be a multiple"),
         ({"tie_word_embeddings": "false"}, "must be true or false"),
-        ({"hidden_act": "gelu"}, "'gelu' is not built in"),
+        ({"hidden_act": "mish"}, "'mish' is not built in"),
         ({"rope_scaling": {"type": "novel"}}, "'novel' is not built in"),
         ({"quantization_config": {"quant_method": "hqq"}}, "quantized by 'hqq'"),
         ({"quantization_config": {"quant_method": "gptq", "bits": 8}}, "with 8 bits"),

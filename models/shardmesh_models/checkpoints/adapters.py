@@ -34,6 +34,7 @@ _NOT_APPLIED = (
     *("layer_replication", "alora_invocation_tokens", "use_qalora", "use_bdlora"),
     *("arrow_config", "kasa_config", "monteclora_config"),
 )
+_BETTER_KNOWN_AS = {"use_dora": "DoRA", "target_parameters": "LoRA on routed experts"}
 # The others also change the base model's weights, each time that PEFT loads the adapter.
 _PLAIN_STARTS = (True, False, None, "gaussian", "eva", "orthogonal")
 # The highest bytes of numbers that are finite, and below 2^17.
@@ -110,7 +111,7 @@ def _checked_config(file: Path) -> dict[str, Any]:
     unapplied += ["init_lora_weights"] * (config.get("init_lora_weights") not in _PLAIN_STARTS)
     if unapplied:
         name, value = unapplied[0], repr(config[unapplied[0]])[:100]
-        what = "DoRA" if name == "use_dora" else "That"
+        what = _BETTER_KNOWN_AS.get(name, "That")
         raise ModelError(f"{file} sets {name} to {value}. {what} is not applied. {_MERGE}")
     if unknown := sorted(name for name in config.keys() - _UNDERSTOOD if config[name]):
         _log.warning("%s sets %.100r, which is not known and is ignored.", file, unknown)

@@ -60,8 +60,8 @@ class LayerReader(Generic[Rows]):
 
     def linear(self, *roles: str) -> Callable[[Rows], Rows]:
         """It gives the outputs of all these roles that the layer has."""
-        own = [role for role in roles if self.has(role)]
-        return self._linear(stacked([*map(self.weights, own)]), map(self.slice_of, own))
+        weights = stacked([*map(self.weights, filter(self.has, roles))])
+        return self._linear(weights, map(self.slice_of, filter(self.has, roles)))
 
     def gated_linear(
         self,

@@ -18,6 +18,8 @@ KERNELS = {
     "multiply_row": ("row_matmul", "out"),
     "multiply": ("matmul", "out"),
     "widen": ("matmul", "out"),
+    "shrink": ("lora", "shrunk"),
+    "expand": ("lora", "y"),
     "rotate_and_cache": ("rope", "rows"),
     "attend": ("attention", "out"),
     "merge_parts": ("attention", "out"),
