@@ -181,7 +181,9 @@ class Shard:
         return list(self.caches(self.layers).values())
 
     def caches(self, layers: range) -> "dict[int, CachedLayer]":
-        mixers = ((i, self.model.block(i).mixer) for i in layers)
+        """An encoder's layers share one, since none reads its keys and values a second time."""
+        own = layers[:1] if self.model.family.is_encoder else layers
+        mixers = ((i, self.model.block(i).mixer) for i in own)
         return {i: cache for i, mixer in mixers if mixer and (cache := mixer.cache(self))}
 
     @property

@@ -201,7 +201,7 @@ def test_a_request_is_traced_and_counted_without_its_text(fleet):
     assert counted() - before == reply.usage.prompt_tokens
     root = fleet.collector.trace(f"{span.get_span_context().trace_id:032x}", schedules=8)
     assert root.name == "embeddings embedder"
-    assert root["gen_ai.usage.input_tokens"] == reply.usage.prompt_tokens
+    assert root.attributes["gen_ai.usage.input_tokens"] == reply.usage.prompt_tokens
     assert not any("private" in one.log for one in fleet.services)
 
 

@@ -295,5 +295,10 @@ SHARDMESH_INLINE void fetch(const void* address) {
   __builtin_prefetch(address, 0, Nearest ? 3 : 2);
 }
 
+// A long step's rows have left the core's caches, and the hardware stops fetching at each page.
+SHARDMESH_INLINE void fetch_floats(const float* start, int64_t count) {
+  for (int64_t i = 0; i < count; i += kCacheLine / sizeof(float)) fetch(start + i);
+}
+
 }  // namespace
 }  // namespace shardmesh

@@ -15,7 +15,7 @@ class Attention(Generic[Rows]):
     def __init__(self, spec: AttentionSpec, layer: LayerReader[Rows]) -> None:
         heads, owner = spec.heads(layer.shard), layer.index if spec.source is None else spec.source
         kvs = len(heads.kvs) if layer.has("key") else 0
-        self._place = layer.places[owner]
+        self._place = 0 if layer.shard.model.family.is_encoder else layer.places[owner]
         self._qkv: Callable[[Rows], Rows] = layer.linear("query", "key", "value")
         self._norm: Callable[[Rows], None] | None = None
         if spec.norms == "layer":

@@ -21,6 +21,8 @@ void rotate_and_cache(const Heads& heads, const AttentionBatch& batch, const Tok
     rotate_heads(batch, row, queries, heads.queries + kvs, heads.size);
     for (int64_t head = 0; head < kvs; ++head) {
       const float* key = queries + (heads.queries + head) * heads.size;
+      for (int part = 0; part < 2 && token + 1 < run.count; ++part)
+        fetch_floats(key + rows.width + part * kvs * heads.size, heads.size);
       write_token(HeadCache(heads, cache, run.blocks, head), position, key, key + kvs * heads.size);
     }
   }
@@ -47,6 +49,7 @@ class Attention {
         thread_scratch(kQueryTile * (heads_.size + (share.is_whole ? own_floats : 0)));
     const HeadCache kv(heads_, cache_, share.blocks, kv_head);
     const Tiling tiling(share.count * group, kQueryTile);
+    if (heads_.group_size == 1 && next_task >= 0) fetch_rows(next_task);
     for (int64_t tile = 0; tile < tiling.tiles; ++tile) {
       const int64_t height = tiling.height(tile);
       float* const scaled = own + (share.is_whole ? kQueryTile * own_floats : 0);
@@ -96,6 +99,17 @@ class Attention {
 
   float* out_of(const Reader& reader, int64_t head) const {
     return out_ + (reader.row * heads_.queries + head) * heads_.size;
+  }
+
+  // Without grouped queries, a task reads too little of each row for the hardware to fetch ahead.
+  SHARDMESH_INLINE void fetch_rows(int64_t task) const {
+    const Share& share = batch_.shares[task % batch_.share_count];
+    const int64_t start = task / batch_.share_count * heads_.size;
+    for (int64_t i = 0; i < share.count; ++i) {
+      const int64_t row = batch_.readers[share.first_reader + i].row;
+      fetch_floats(rows_.qkv + row * rows_.width + start, heads_.size);
+      fetch_floats(out_ + row * heads_.queries * heads_.size + start, heads_.size);
+    }
   }
 
   // `segment` is -1 for the task's first.

@@ -9,7 +9,7 @@ namespace {
 
 constexpr int kChains = 4;  // sums that take the inputs in turn, so that one row need not wait
 constexpr int kLoraRows = kAccumulators / kChains;
-constexpr int64_t kShrinkAhead = 1024;  // in values
+constexpr int64_t kShrinkAhead = 2048;  // in values
 
 template <int Rows>
 void shrink_tile(const Lora& lora, int64_t first, const float* const* x, int64_t inputs,
@@ -24,7 +24,7 @@ void shrink_tile(const Lora& lora, int64_t first, const float* const* x, int64_t
   int64_t k = 0;
   for (; k + kChains <= inputs; k += kChains) {
     for (int line = 0; line < kChains * kLanes; line += kCacheLine / sizeof(uint16_t))
-      fetch<true>(a + k * kLanes + kShrinkAhead + line);
+      fetch(a + k * kLanes + kShrinkAhead + line);
     SHARDMESH_UNROLL
     for (int chain = 0; chain < kChains; ++chain) add(k + chain, chain);
   }
@@ -72,6 +72,7 @@ __attribute__((noinline)) void fetch_factors(const LoraRow* rows, int count, int
     for (int64_t at = 0; at < values; at += kCacheLine / sizeof(uint16_t))
       fetch(lora->b + panel * values + at);
   }
+  asm volatile("");  // or GCC would drop a function that only prefetches
 }
 
 template <int Rows>

@@ -1,7 +1,5 @@
 """The layers that keep something of earlier tokens: keys and values, latents, or a state."""
 
-import contextlib
-import mmap
 from collections.abc import Sequence
 
 import numpy as np
@@ -10,6 +8,7 @@ from numpy.typing import NDArray
 from shardmesh_models.sharding import BLOCK_TOKENS, Heads, LatentHeads, StateHeads
 from shardmesh_models.specs.attention import Attention
 from shardmesh_worker import _kernels
+from shardmesh_worker.backends.cpu.pages import HUGE_PAGE_BYTES, untouched
 from shardmesh_worker.backends.interface import (
     Floats,
     Ids,
@@ -22,7 +21,6 @@ from shardmesh_worker.backends.interface import (
 
 Blocks = list[NDArray[np.uint16]]  # for each layer, a row for each block
 Selection = NDArray[np.int32]  # [row, chosen] positions, in order. A short context has fewer.
-_HUGE_PAGE_BYTES = 2 * 2**20
 
 
 class _PagedStep:
@@ -124,7 +122,7 @@ class CpuState:
         slot_bytes = 4 * layers * self._heads.state_floats
         # A slot is written as a whole, so large ones waste little in huge pages.
         size = slots * slot_bytes
-        memory = _untouched(size, small_pages=0 if slot_bytes >= _HUGE_PAGE_BYTES else size)
+        memory = untouched(size, small_pages=0 if slot_bytes >= HUGE_PAGE_BYTES else size)
         self._states = np.frombuffer(memory, np.float32).reshape(slots, layers, -1)
 
     def begin_step(self, spans: Sequence[StateSpan]) -> None:
@@ -143,19 +141,6 @@ class CpuState:
 
 def untouched_blocks(layers: int, blocks: int, block_bytes: int) -> Blocks:
     return [
-        np.frombuffer(_untouched(blocks * block_bytes), np.uint16).reshape(blocks, -1)
+        np.frombuffer(untouched(blocks * block_bytes), np.uint16).reshape(blocks, -1)
         for _ in range(layers)
     ]
-
-
-def _untouched(size: int, small_pages: int = 2 * _HUGE_PAGE_BYTES) -> mmap.mmap:
-    """Zeros that take memory only as they are written.
-
-    The first bytes have small pages, so that a cache that is hardly used stays small.
-    """
-    memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
-    with contextlib.suppress(OSError):  # a kernel without huge pages refuses the advice
-        memory.madvise(mmap.MADV_NOHUGEPAGE)
-        if size > small_pages:
-            memory.madvise(mmap.MADV_HUGEPAGE, small_pages)
-    return memory

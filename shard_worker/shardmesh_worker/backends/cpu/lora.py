@@ -9,20 +9,34 @@ from numpy.typing import NDArray
 from shardmesh_models.specs.ffns import Activation
 from shardmesh_worker._kernels import Kernels, LoraStep, PackedLoras, PackedMatrix
 from shardmesh_worker.backends.cpu.packing import Pack
+from shardmesh_worker.backends.cpu.pages import HUGE_PAGE_BYTES, untouched
 from shardmesh_worker.backends.interface import Factors, Floats, LoraShape
 from shardmesh_worker.weights.matrix import Weights
+
+_LINE_VALUES = 32
 
 
 class CpuLoras:
     def __init__(self, kernels: Kernels, pack: Pack) -> None:
         self.kernels, self._pack = kernels, pack
         self.steps: dict[int, LoraStep] = {}  # by the number of rows, if any has an adapter
+        self._unused: dict[int, NDArray[np.float16]] = {}  # of each slot's newest memory
 
     def begin_step(self, slots: NDArray[np.int64], wanted: Sequence[int] | None) -> None:
         self.steps = {}
         for some in (slots[list(wanted or ())], slots):
             if some.any():
                 self.steps[len(some)] = LoraStep(some.tolist())
+
+    def hold(self, slot: int, factor: NDArray[np.float16]) -> NDArray[np.uint16]:
+        """A copy in huge pages, because each step reads all of it."""
+        room = -(-factor.size // _LINE_VALUES) * _LINE_VALUES
+        if len(self._unused.get(slot, ())) < room:
+            memory = untouched(max(2 * room, 4 * HUGE_PAGE_BYTES), small_pages=0)
+            self._unused[slot] = np.frombuffer(memory, np.float16)
+        held, self._unused[slot] = np.split(self._unused[slot], [room])
+        (copy := held[: factor.size].reshape(factor.shape))[:] = factor
+        return copy.view(np.uint16)
 
     def linear(self, weights: Weights, shape: LoraShape) -> "_AdaptedLinear":
         return _AdaptedLinear(self, self._pack(weights), shape, is_gated=False)
@@ -55,9 +69,8 @@ class _AdaptedLinear:
         scales = np.repeat([one.scale for one in given], [len(one.a) for one in given])
         by_block = a.reshape(-1, lanes, self._shape.inputs).transpose(0, 2, 1)
         b, firsts = self._second_factors(modules, len(a))
-        self._packed.set(
-            slot, _bits(by_block), _padded(scales.astype(np.float32), lanes), _bits(b), firsts
-        )
+        first, second = (self._loras.hold(slot, one) for one in (by_block, b))
+        self._packed.set(slot, first, _padded(scales.astype(np.float32), lanes), second, firsts)
 
     def _second_factors(
         self, modules: Sequence[Factors | None], rank: int
@@ -90,7 +103,3 @@ class _AdaptedLinear:
 
 def _padded(rows: NDArray[Any], unit: int) -> NDArray[Any]:
     return np.concatenate([rows, np.zeros((-len(rows) % unit, *rows.shape[1:]), rows.dtype)])
-
-
-def _bits(halves: NDArray[np.float16]) -> NDArray[np.uint16]:
-    return np.ascontiguousarray(halves).view(np.uint16)
