@@ -63,14 +63,15 @@ void shrink(ThreadPool& pool, const LoraRow* loras, const int32_t* order, int64_
   });
 }
 
-// They arrive while the tile multiplies by the base model's weights.
+// They arrive while the tile multiplies by the base model's weights. Memory needs two tiles' time.
 __attribute__((noinline)) void fetch_factors(const LoraRow* rows, int count, int64_t panel) {
   for (int row = 0; row < count; ++row) {
     const Lora* const lora = rows[row].lora;
     if (!lora || (row && lora == rows[row - 1].lora)) continue;
     const int64_t values = lora->depth * kPanelWidth;
     for (int64_t at = 0; at < values; at += kCacheLine / sizeof(uint16_t))
-      fetch(lora->b + panel * values + at);
+      fetch(lora->b + (panel + 1) * values + at), fetch<true>(lora->b + panel * values + at);
+    fetch<true>(lora->firsts + 2 * panel);
   }
   asm volatile("");  // or GCC would drop a function that only prefetches
 }
