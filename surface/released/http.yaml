@@ -2,6 +2,10 @@
 /detokenize reply: [prompt]
 /detokenize request: [model, tokens]
 /health reply: [status, status=ok]
+/rerank request: [add_special_tokens, cache_salt, documents, model, priority, query,
+  request_id, return_documents, top_n, truncate_prompt_tokens, use_activation]
+/score request: [add_special_tokens, cache_salt, documents, model, priority, queries,
+  request_id, text_1, text_2, truncate_prompt_tokens, use_activation]
 /tokenize reply: [count, max_model_len, token_strs, tokens]
 /tokenize request: [add_generation_prompt, add_special_tokens, chat_template, chat_template_kwargs,
   continue_final_message, messages, 'messages[].audio', 'messages[].content', 'messages[].content[].image_url',
@@ -112,6 +116,10 @@
   'choices[].text', 'choices[].token_ids', created, id, model, object, object=text_completion,
   system_fingerprint, usage, usage.completion_tokens, usage.prompt_tokens, usage.prompt_tokens_details,
   usage.prompt_tokens_details.cached_tokens, usage.total_tokens]
+/v1/embeddings request: [add_special_tokens, cache_salt, dimensions, encoding_format,
+  encoding_format=base64, encoding_format=float, input, model, priority, prompt_name,
+  request_id, truncate_prompt_tokens, use_activation]
+/v1/load_lora_adapter request: [load_inplace, lora_name, lora_path, model]
 /v1/messages reply: [content, 'content[].id', 'content[].input', 'content[].name',
   'content[].signature', 'content[].text', 'content[].thinking', 'content[].type',
   'content[].type=text', 'content[].type=thinking', 'content[].type=tool_use', id,
@@ -195,10 +203,12 @@
   tool_choice.type=none, tool_choice.type=tool, tools, 'tools[].description', 'tools[].input_examples',
   'tools[].input_schema', 'tools[].name', 'tools[].strict', 'tools[].type', 'tools[].type=custom']
 /v1/models reply: [data, 'data[].created', 'data[].id', 'data[].max_model_len', 'data[].object',
-  'data[].object=model', 'data[].owned_by', 'data[].system_fingerprints', object,
-  object=list]
+  'data[].object=model', 'data[].owned_by', 'data[].parent', 'data[].system_fingerprints',
+  'data[].task', object, object=list]
 /v1/models/model reply: [created, id, max_model_len, object, object=model, owned_by,
-  system_fingerprints]
+  parent, system_fingerprints, task]
+/v1/rerank request: [add_special_tokens, cache_salt, documents, model, priority, query,
+  request_id, return_documents, top_n, truncate_prompt_tokens, use_activation]
 /v1/responses reply: [background, created_at, error, id, incomplete_details, metadata,
   model, object, object=response, output, 'output[].arguments', 'output[].call_id',
   'output[].content', 'output[].content[].annotations', 'output[].content[].logprobs',
@@ -275,6 +285,11 @@
   type=response.in_progress, type=response.output_item.added, type=response.output_item.done,
   type=response.output_text.delta, type=response.output_text.done, type=response.reasoning_text.delta,
   type=response.reasoning_text.done]
+/v1/score request: [add_special_tokens, cache_salt, documents, model, priority, queries,
+  request_id, text_1, text_2, truncate_prompt_tokens, use_activation]
+/v1/unload_lora_adapter request: [lora_name]
+/v2/rerank request: [add_special_tokens, cache_salt, documents, model, priority, query,
+  request_id, return_documents, top_n, truncate_prompt_tokens, use_activation]
 /version reply: [version]
 error 400: [error, error.code, error.message, error.param, error.type, error.type=invalid_request_error]
 error 404: [error, error.code, error.code=model_not_found, error.message, error.param,

@@ -13,12 +13,11 @@ from shardmesh_worker.backends.interface import LoraShape
 from tests.gpu.device import DEVICE, FULL_SIZE, HALF_TYPES, backend
 from tests.support.adapters import save_by_hand
 from tests.support.attention import attention_of
-from tests.support.engine import ask, engine
+from tests.support.engine import ask, engine, pooled
 from tests.support.families import save_family
 from tests.support.oracle import PROMISED, assert_matches_transformers, random_prompts
 from tests.support.pooling import (
     assert_same_embeddings,
-    pooled,
     save_transformer,
     their_means,
 )

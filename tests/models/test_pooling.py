@@ -15,13 +15,12 @@ from shardmesh_scheduler.served_model import describe_model
 from shardmesh_scheduler.settings import EngineSettings
 from tests.support.adapters import merged, save_adapter
 from tests.support.checkpoints import VOCABULARY, edit_config
-from tests.support.engine import engine
+from tests.support.engine import engine, pooled
 from tests.support.oracle import random_prompts, tokenizer_of
 from tests.support.pooling import (
     ENCODERS,
     TEXTS,
     assert_same_embeddings,
-    pooled,
     save_embedder,
     save_reranker,
     save_transformer,

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 from typing import NamedTuple
 from unittest import mock
 
+import numpy as np
 import torch
 
 from shardmesh_protos.v1 import membership_pb2 as pb
@@ -84,6 +85,12 @@ def ask(prompt, max_tokens, *, images=(), regex="", adapter="", **sampling):
         grammar=regex and f"start: /{regex}/",
         sampling={"top_p": 1, "repetition_penalty": 1} | sampling,
     )
+
+
+def pooled(running, prompts, **options):
+    """The embeddings or scores of these token ids, as the ranks give them."""
+    replies = running.generate(*(ask(one, 1, **options) for one in prompts))
+    return np.stack([np.frombuffer(one.pooled, np.float32) for one in replies])
 
 
 class Engine:

@@ -6,7 +6,6 @@ from tokenizers import processors
 from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassification
 
 from tests.support.checkpoints import byte_level_tokenizer, disturbed
-from tests.support.engine import ask
 from tests.support.families import FAMILIES, SHAPE
 
 EMBEDDER, RERANKER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
@@ -86,9 +85,3 @@ def assert_same_embeddings(ours, theirs):
     ours, lengths = np.asarray(ours), [np.linalg.norm(one, axis=1) for one in (ours, theirs)]
     assert ((ours * theirs).sum(1) / lengths[0] / lengths[1]).min() >= LEAST_COSINE
     np.testing.assert_allclose(*lengths, rtol=0.005)
-
-
-def pooled(running, prompts, **options):
-    """What the ranks of a test's engine make of these token ids."""
-    replies = running.generate(*(ask(one, 1, **options) for one in prompts))
-    return np.stack([np.frombuffer(one.pooled, np.float32) for one in replies])

@@ -24,6 +24,7 @@ from shardmesh_worker.backends.staging import Staging
 from shardmesh_worker.weights.matrix import Weights, stacked
 
 _INPUT_BLOCK, _OUTPUT_BLOCK = 256, 128
+_NARROW_INPUT_BLOCK = 32  # without tensor cores, a wide one spills registers
 _MOST_PARTS = 16  # of the inputs, which a few rows need to keep the GPU busy
 
 
@@ -67,12 +68,14 @@ class CudaLoras(ReferenceLoras):
         tiles = self._inputs["wanted" if len(x) == self._wanted_rows else "all"]
         count, lines = self._most_tiles(len(x)), modules * rank // RANK_UNIT
         programs = math.ceil(len(x) / TILE_ROWS) * modules
-        parts = math.ceil(min(inputs / _INPUT_BLOCK, self._gpu.multiprocessors / programs))
+        is_narrow = self._gpu.is_turing or self._dtype == torch.float32
+        block = _NARROW_INPUT_BLOCK if is_narrow else _INPUT_BLOCK
+        parts = math.ceil(min(inputs / block, self._gpu.multiprocessors / programs))
         parts = min(parts, _MOST_PARTS)
         shrunk = torch.empty((len(x), parts, modules * rank), device=x.device)
         launch(kernels.shrink, count, lines, parts)(
             *(x.to(held.a.dtype), held.a, held.ranks, tiles, shrunk),
-            *(x.stride(0), inputs, modules, rank, _INPUT_BLOCK),
+            *(x.stride(0), inputs, modules, rank, block),
         )
         blocks = sum(math.ceil(width / _OUTPUT_BLOCK) for width in held.shape.outputs)
         launch(kernels.expand, count, blocks)(
