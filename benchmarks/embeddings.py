@@ -30,6 +30,7 @@ OURS, THEIRS = "Shardmesh", "sentence-transformers"
 _TARGET = 1.5
 _ONNX = "Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"  # an export of the same weights
 _BATCH_SIZES = 4, 16, 32, 128
+_DEFAULTS = "float32, batches of 32"  # those of sentence-transformers
 _TRIAL_PASSAGES = 400
 
 
@@ -101,13 +102,14 @@ def main() -> int:
     runs, texts, folder = parser.parse_args().runs, passages(2000), downloaded(EMBEDDER)
     torch.set_num_threads(usable_cores())
     choices = sentence_transformers(folder)
-    _, exact = timed(choices["float32, batches of 32"], texts)
+    _, exact = timed(choices[_DEFAULTS], texts)
     with measuring(EMBEDDER, "--no-log-requests") as mesh:
         request = functools.partial(mesh.client.embed, truncate_prompt_tokens=-1, timeout=600)
         tokens = request(texts).usage.prompt_tokens
         contenders = {
             OURS: ("defaults, one gRPC request", lambda texts: request(texts).embeddings),
             THEIRS: fastest(choices, texts),
+            f"{THEIRS}, untuned": (_DEFAULTS, choices[_DEFAULTS]),
             "ONNX Runtime": fastest(onnx_runtime(folder), texts),
         }
         turns = [

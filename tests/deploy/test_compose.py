@@ -54,6 +54,15 @@ def test_the_gpu_override_has_a_gpu_for_each_rank():
     assert "worker-2" not in services
 
 
+def test_the_retrieval_example_builds_the_same_images_and_shows_adapters_only_to_a_scheduler():
+    usual, services = resolved("compose.yaml"), resolved("compose.retrieval.yaml")
+    for service in services.values():
+        twin = "worker-1" if service["command"][0] == "worker" else "router"
+        assert service["build"] == usual[twin]["build"]
+    assert [name for name, one in services.items() if "/adapters" in mounts(one)] == ["chat"]
+    assert mounts(services["chat"])["/adapters"] == str(DEPLOY.parent / "build/adapters")
+
+
 def test_grafana_is_given_the_dashboard_and_the_data_source_that_it_names():
     files = {
         path: Path(source) for path, source in mounts(resolved("compose.yaml")["grafana"]).items()
