@@ -60,7 +60,10 @@ class CudaLoras(ReferenceLoras):
         return self._adapted(self._backend.linear(weights), shape, activate, is_gated=True)
 
     def add(self, held: HeldFactors, x: Tensor, y: Tensor, columns: Sequence[int]) -> None:
-        self.variants[held.shape, x.stride(0), y.stride(0), tuple(columns)] = None
+        x = x.to(held.a.dtype)
+        # A single row may have any stride.
+        x_stride, y_stride = (max(one.stride(0), one.shape[1]) for one in (x, y))
+        self.variants[held.shape, x_stride, y_stride, tuple(columns)] = None
         if Operation.LORA in self._operations.replaced:
             super().add(held, x, y, columns)
             return
@@ -74,12 +77,12 @@ class CudaLoras(ReferenceLoras):
         parts = min(parts, _MOST_PARTS)
         shrunk = torch.empty((len(x), parts, modules * rank), device=x.device)
         launch(kernels.shrink, count, lines, parts)(
-            *(x.to(held.a.dtype), held.a, held.ranks, tiles, shrunk),
-            *(x.stride(0), inputs, modules, rank, block),
+            *(x, held.a, held.ranks, tiles, shrunk),
+            *(x_stride, inputs, modules, rank, block),
         )
         blocks = sum(math.ceil(width / _OUTPUT_BLOCK) for width in held.shape.outputs)
         launch(kernels.expand, count, blocks)(
-            *(shrunk, held.b, held.ranks, held.scales, tiles, y, parts, y.stride(0)),
+            *(shrunk, held.b, held.ranks, held.scales, tiles, y, parts, y_stride),
             *(held.shrinkage, held.shape.outputs, tuple(columns), rank, _OUTPUT_BLOCK, _MOST_PARTS),
         )
 
