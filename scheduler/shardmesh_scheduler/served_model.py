@@ -216,7 +216,11 @@ def served_model(
         use_cache(settings.download_dir)
         adapters = of_flags(card, model, settings, may_lack=is_restart)
         ranks = (DEFAULT_LORA_RANK, *(one.content.rank for one in adapters))
-        settings = replace(settings, max_lora_rank=settings.max_lora_rank or max(ranks))
+        settings = replace(
+            settings,
+            max_lora_rank=settings.max_lora_rank or max(ranks),
+            lora_experts=settings.lora_experts or any(one.content.has_experts for one in adapters),
+        )
         model = settings.applied_to(model)
     architecture = model if isinstance(model, Architecture) else None
     settings = settings.for_model(architecture)
@@ -238,6 +242,7 @@ def served_model(
         max_kv_tokens=settings.most_kv_tokens(max_length, architecture),
         lora_slots=settings.lora_limits().slots,
         lora_rank=settings.lora_limits().rank,
+        lora_experts=settings.lora_limits().experts,
         dummy_weights=model_source.dummy_weights,
         int8=settings.quantization == "int8",
         draft_tokens=speculation.draft_tokens if speculation else 0,

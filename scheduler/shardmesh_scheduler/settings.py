@@ -86,6 +86,8 @@ class EngineSettings:
     """The most adapters in a batch. Requests for further ones wait for their turn."""
     max_lora_rank: int | None = None
     """The largest rank of an adapter. Default: 16, or more if one of --lora-modules has more."""
+    lora_experts: bool = False
+    """Let adapters change a MoE's routed experts. One of --lora-modules that does implies it."""
     allowed_lora_sources: str | None = None
     """Let clients load adapters from these folders and hub names, such as /adapters,my-org/*."""
     load_format: Literal["auto", "safetensors", "dummy"] = "auto"
@@ -282,7 +284,9 @@ class EngineSettings:
 
     def lora_limits(self) -> LoraLimits:
         rank = self.max_lora_rank or DEFAULT_LORA_RANK
-        return LoraLimits(self.max_loras, rank) if self.has_lora else LoraLimits()
+        return (
+            LoraLimits(self.max_loras, rank, self.lora_experts) if self.has_lora else LoraLimits()
+        )
 
     def applied_to(self, model: Architecture, *, is_draft: bool = False) -> Architecture:
         speculation = None if is_draft else self.speculation()

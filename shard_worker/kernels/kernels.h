@@ -161,16 +161,18 @@ struct KernelSet {
                  const float* x, int64_t inputs);
   // The matrix has each head's outputs in turn, padded to a multiple of kPanelPairOutputs.
   void (*matmul_per_head)(ThreadPool&, const Matrix&, int64_t heads, int64_t outputs,
-                          const float* x, int64_t rows, float* out);
+                          const float* x, int64_t rows, const LoraRow* loras,  // [head][row]
+                          float* out);
   // Ids outside the matrix give zeros: another rank holds their rows.
   void (*lookup)(const Matrix&, const int64_t* ids, int64_t rows, float* out);
   void (*route)(ThreadPool&, const Moe&, const float* x, int64_t width, int64_t rows,
-                const Assignments&);
-  // These two give a row for each assignment to the rank's experts. The second also takes one.
+                const LoraRow* loras, const Assignments&);
+  // These two have a row of `loras` and `out` for each assignment to the rank's experts. The second
+  // also takes one.
   void (*expert_neurons)(ThreadPool&, const Moe&, const Assignments&, const float* x, int64_t width,
-                         float* out);
+                         const LoraRow* loras, float* out);
   void (*expert_results)(ThreadPool&, const Moe&, const Assignments&, const float* neurons,
-                         int64_t width, float* out);
+                         int64_t width, const LoraRow* loras, float* out);
   // `results` has a row for each assignment from `first` up to `end`.
   void (*sum_results)(ThreadPool&, const Assignments&, int64_t first, int64_t end,
                       const float* results, int64_t width, int64_t rows, float* out);

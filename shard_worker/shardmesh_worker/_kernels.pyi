@@ -65,6 +65,10 @@ class PackedLoras:
     def set(self, slot: int, a: _Halves, scales: _Floats, b: _Halves, firsts: _Ints, /) -> None: ...
     def clear(self, slot: int, /) -> None: ...
 
+class LoraStack:
+    def __init__(self, count: int, /) -> None: ...
+    def __getitem__(self, index: int, /) -> PackedLoras: ...
+
 class LoraStep:
     def __init__(self, row_slots: Sequence[int], /) -> None: ...
 
@@ -138,11 +142,41 @@ class Kernels:
         self, matrix: PackedMatrix, loras: PackedLoras, step: LoraStep, x: _Floats, /
     ) -> _Floats: ...
     def matmul_per_head(
-        self, matrix: PackedMatrix, heads: int, outputs: int, x: _Floats, /
+        self,
+        matrix: PackedMatrix,
+        heads: int,
+        outputs: int,
+        x: _Floats,
+        loras: LoraStack | None = None,
+        step: LoraStep | None = None,
+        /,
     ) -> _Floats: ...
-    def route(self, layer: PackedMoe, x: _Floats, /) -> Routed: ...
-    def expert_neurons(self, layer: PackedMoe, routed: Routed, x: _Floats, /) -> _Floats: ...
-    def expert_results(self, layer: PackedMoe, routed: Routed, neurons: _Floats, /) -> _Floats: ...
+    def route(
+        self,
+        layer: PackedMoe,
+        x: _Floats,
+        loras: LoraStack | None = None,
+        step: LoraStep | None = None,
+        /,
+    ) -> Routed: ...
+    def expert_neurons(
+        self,
+        layer: PackedMoe,
+        routed: Routed,
+        x: _Floats,
+        loras: LoraStack | None = None,
+        step: LoraStep | None = None,
+        /,
+    ) -> _Floats: ...
+    def expert_results(
+        self,
+        layer: PackedMoe,
+        routed: Routed,
+        neurons: _Floats,
+        loras: LoraStack | None = None,
+        step: LoraStep | None = None,
+        /,
+    ) -> _Floats: ...
     def sum_results(self, routed: Routed, first: int, results: _Floats, /) -> _Floats: ...
     def lookup(self, matrix: PackedMatrix, ids: NDArray[np.int64], /) -> _Floats: ...
     def add_norm(self, norm: Norm, x: _Floats, residual: _Floats) -> _Floats: ...

@@ -142,7 +142,7 @@ def test_per_layer_embeddings_in_a_pipeline(rank, tmp_path, number):
 
 
 def test_gptq_experts_with_act_order_and_an_adapter(rank, every_kernel):
-    assert_serves_with_graphs(rank, every_kernel, lora_slots=2, lora_rank=4)
+    assert_serves_with_graphs(rank, every_kernel, lora_slots=2, lora_rank=4, lora_experts=True)
     ones = torch.ones(64).numpy().tobytes()
     module = {"module": "layers.0.self_attn.q_proj", "dtype": "float32"}
     rank.load_adapter(module | {"rank": 1, "scale": 1, "a": ones, "b": ones})

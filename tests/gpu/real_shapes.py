@@ -174,6 +174,8 @@ def _launch_lora(model, backend, empty):
         held = HeldFactors(LoraShape(inputs, outputs), limits, META, backend.dtype)
         columns = [sum(outputs[:at]) for at in range(len(outputs))]
         loras.add(held, empty(3, inputs), empty(3, sum(outputs)), columns)
+    routing = loras.route(empty(3, 8, dtype=torch.int32), 1)
+    loras.add(held, empty(3, inputs), empty(24, sum(outputs)), columns, routing)
 
 
 def _launch_attention(model, backend, empty):

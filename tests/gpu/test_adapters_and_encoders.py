@@ -9,8 +9,10 @@ import triton
 
 from shardmesh_models.sharding import Heads
 from shardmesh_worker.backends.cuda import layer_comparisons
+from shardmesh_worker.backends.cuda.lora import Variant
 from shardmesh_worker.backends.interface import LoraShape
 from tests.gpu.device import DEVICE, FULL_SIZE, HALF_TYPES, backend
+from tests.gpu.near_ties import WITHOUT_TIES
 from tests.support.adapters import save_by_hand
 from tests.support.attention import attention_of
 from tests.support.engine import ask, engine, pooled
@@ -48,12 +50,12 @@ def on_the_device(model, **flags):
     [(3, 101, (72,)), (40, 300, (130, 7, 24)), *[(64, 14_336, (4096, 1024, 1024))] * FULL_SIZE],
     ids=str,
 )
-def test_the_kernels_match_the_reference(rank, inputs, outputs, dtype):
+@pytest.mark.parametrize("routing", [(0, 1), (3, 3), (64, 1)][: 2 + FULL_SIZE], ids=str)
+def test_the_kernels_match_the_reference(rank, inputs, outputs, dtype, routing):
     columns = tuple(sum(outputs[:at]) + 3 * at for at in range(len(outputs)))
     widths = inputs + 3, columns[-1] + outputs[-1]
-    layer_comparisons.compare_lora(
-        backend(dtype), rank, LoraShape(inputs, outputs), *widths, columns
-    )
+    variant = Variant(LoraShape(inputs, outputs), *widths, columns, dtype, *routing)
+    layer_comparisons.compare_lora(backend(dtype), rank, variant)
 
 
 def test_attention_that_sees_later_tokens_matches_the_reference():
@@ -62,14 +64,17 @@ def test_attention_that_sees_later_tokens_matches_the_reference():
 
 
 @pytest.mark.parametrize(
-    "kind", ["graphs", "four bits", "eager", "drafts"][: 4 if FULL_SIZE else 1]
+    "kind", ["graphs", "four bits", "eager", "drafts", "experts"][: 5 if FULL_SIZE else 1]
 )
 def test_two_adapters_and_the_base_model_share_a_batch(tmp_path, kind):
-    base = wide = save_family(tmp_path / "base", "llama", intermediate_size=96, **_LAYERS)
+    family, settings = "llama", {"intermediate_size": 96}
+    if kind == "experts":  # all are chosen, so that no near tie decides which
+        family, settings = "deepseek_v3", WITHOUT_TIES["deepseek_v3"]
+    base = wide = save_family(tmp_path / "base", family, **settings | _LAYERS)
     if kind == "four bits":
         base, wide = save_quantized(base, tmp_path, "gptq", 32, "own")
     models = {"": wide}
-    for name, rank, targets in [("a", 16, "_proj"), ("b", 3, "[vp]_proj")]:
+    for name, rank, targets in [("a", 16, r"(_proj|\.gate)"), ("b", 3, "[vp]_proj")]:
         models[name] = save_by_hand(wide, tmp_path / name, rank, targets)
     flags = {"enforce_eager": kind == "eager", "speculative_method": "ngram" * (kind == "drafts")}
     modules = f"a={tmp_path / 'a'},b={tmp_path / 'b'}"

@@ -82,7 +82,7 @@ def other_models(tmp_path_factory):
 @torch.inference_mode()
 def checked(folder, dtype, gpu=None, *, has_lora=False):
     on = backend(dtype, gpu=gpu)
-    decoder = decoder_of(folder, on, SingleRank(), lora=(2 * has_lora, 4))
+    decoder = decoder_of(folder, on, SingleRank(), lora=(2 * has_lora, 4, True))
     return decoder, check_kernels(decoder, on, Progress.create())
 
 

@@ -115,14 +115,23 @@ def widen(grid, out, *weights, **constants):
 def _adapted_rows(grid, tiles):
     """Each slot's index, with its rows in one tile."""
     assert len(tiles) >= grid[0]
-    return [(one[0] - 1, one[1:][one[1:] >= 0].long()) for one in tiles[: grid[0]] if one[0]]
+    return [(one[0] - 1, one[1:][one[1:] >= 0].long()) for one in tiles[: grid[0]] if one[0] > 0]
+
+
+def tile_rows(grid, chosen, slots, row_count, tiles, each, block):
+    owners, tile = (slots[: len(chosen), None] - 1) * grid[0] + chosen + 1, 0
+    owners = owners.where((chosen >= 0) & (slots[: len(chosen), None] > 0), 0).flatten()
+    for owner in {*owners.tolist()} - {0}:
+        for rows in (owners == owner).nonzero()[:, 0].split(tiles.shape[1] - 1):
+            tile += 1
+            tiles[tile, 0], tiles[tile, 1 : 1 + len(rows)] = owner, rows
 
 
 def shrink(grid, x, a, ranks, tiles, shrunk, stride, inputs, *sizes):
     assert shrunk.shape[1] == grid[2]
     shrunk.fill_(torch.nan)
     for index, rows in _adapted_rows(grid, tiles):
-        sums = x[rows, :inputs].float() @ a[index].flatten(0, 1).float().T
+        sums = x[rows // sizes[3], :inputs].float() @ a[index].flatten(0, 1).float().T
         shrunk[rows] = sums[:, None] / grid[2]
 
 

@@ -158,7 +158,7 @@ class Trial {
                                  heads * round_up(outputs, kPanelPairOutputs), inputs);
     Floats out(rows * heads * outputs);
     set_.matmul_per_head(pool_, matrix, heads, outputs, random(rows * heads * inputs).data(), rows,
-                         out.data());
+                         nullptr, out.data());
     keep(out);
   }
 
@@ -177,11 +177,11 @@ class Trial {
       const int64_t choices = rows * routing.chosen;
       const Assignments assigned = {kept<int32_t>(number + 1), kept<int32_t>(choices),
                                     kept<float>(choices)};
-      set_.route(pool_, layer, routed_by.data(), 5, rows, assigned);
+      set_.route(pool_, layer, routed_by.data(), 5, rows, nullptr, assigned);
       const int64_t first = assigned.starts[2], end = assigned.starts[17];
       Floats neurons((end - first) * size), own((end - first) * width), out(rows * width);
-      set_.expert_neurons(pool_, layer, assigned, x.data(), width, neurons.data());
-      set_.expert_results(pool_, layer, assigned, neurons.data(), size, own.data());
+      set_.expert_neurons(pool_, layer, assigned, x.data(), width, nullptr, neurons.data());
+      set_.expert_results(pool_, layer, assigned, neurons.data(), size, nullptr, own.data());
       set_.sum_results(pool_, assigned, first, end, own.data(), width, rows, out.data());
       keep(out);
     }

@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from shardmesh_models.specs.ffns import MoeSpec
 from shardmesh_worker.backends.interface import Mlp, Router
-from shardmesh_worker.backends.moe import HostMoe
+from shardmesh_worker.backends.moe import host_moe
 from shardmesh_worker.weights.matrix import Dense, Int8, Weights
 from tests.kernels.matrices import GROUPED
 
@@ -97,7 +97,7 @@ def test_quantized_experts_give_what_their_own_matmuls_give(compiled, kind):
     arguments[3][2] = layer(spec, None, short, 96)[3][
         0
     ]  # a checkpoint may leave an expert as it was
-    expected = run(HostMoe(compiled, *arguments), *x)
+    expected = run(host_moe(compiled, *arguments), *x)
     assert_allclose(run(compiled.moe(*arguments), *x), expected, rtol=1e-5, atol=1e-5)
 
 

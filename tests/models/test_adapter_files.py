@@ -9,7 +9,10 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from shardmesh_common.errors import OperatorError
+from shardmesh_models.checkpoints.adapters import read_adapter
 from shardmesh_models.errors import ModelError
+from shardmesh_models.sharding import Shard
+from shardmesh_models.specs.lora import adapter_bytes
 from shardmesh_scheduler.adapters.flags import lora_modules
 from shardmesh_scheduler.adapters.sources import allowed_location
 from shardmesh_scheduler.served_model import describe_model
@@ -69,10 +72,30 @@ def test_what_is_not_applied_is_refused_by_name(untied_model, tmp_path, settings
         content(untied_model, folder, max_lora_rank=16)
 
 
-def test_the_experts_of_a_moe_layer_are_refused_by_name(tmp_path):
+def test_a_loaded_adapter_of_experts_needs_its_flag(tmp_path):
     base = save_family(tmp_path / "base", "qwen3_moe")
-    with pytest.raises(ModelError, match=r"target_parameters.* LoRA on routed experts is not"):
-        content(base, save_adapter(base, tmp_path / "a", target_modules=["down_proj"]))
+    folder = save_adapter(base, tmp_path / "a", target_modules=["down_proj"])
+    model = describe_model(str(base), EngineSettings(enable_lora=True)).architecture
+    with pytest.raises(ModelError, match=r"routed experts.* with --lora-experts"):
+        read_adapter(folder / WEIGHTS, model, model.lora)
+    whole = describe_model(str(base), EngineSettings(lora_modules=f"a={folder}")).architecture
+    assert read_adapter(folder / WEIGHTS, whole, whole.lora).has_experts
+    assert adapter_bytes(Shard(whole, 0, 1), 2) > adapter_bytes(Shard(model, 0, 1), 2)
+
+
+@pytest.mark.parametrize("size", [32, 40], ids=["square", "oblong"])
+def test_experts_as_older_releases_of_peft_wrote_them_give_the_same_content(tmp_path, size):
+    base = save_family(tmp_path / "base", "mixtral", intermediate_size=size)
+    folder = save_adapter(base, tmp_path / "a", r=3, target_modules="all-linear", merges=False)
+    digest, tensors = content(base, folder).digest, load_file(folder / WEIGHTS)
+    experts = json.loads((base / "config.json").read_text())["num_local_experts"]
+    for key in [key for key in tensors if re.search("experts.*lora_A", key)]:
+        a, b = tensors[key], tensors[other := key.replace("lora_A", "lora_B")]
+        tensors[key] = b.unflatten(1, (-1, experts)).permute(2, 1, 0).flatten(0, 1).contiguous()
+        tensors[other] = a.unflatten(0, (experts, -1)).permute(2, 1, 0).flatten(1).contiguous()
+    save_file(tensors, folder / WEIGHTS)
+    edit(folder, peft_version="0.18.1")
+    assert content(base, folder).digest == digest
 
 
 def with_nan(folder):

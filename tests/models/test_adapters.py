@@ -9,6 +9,7 @@ from tests.support.adapters import (
     merged,
     modules_flag,
     save_adapter,
+    save_by_hand,
     save_kinds,
 )
 from tests.support.engine import ask, engine
@@ -22,18 +23,18 @@ from tests.support.oracle import (
 from tests.support.quantized import save_quantized
 
 PROMPTS = random_prompts((1, 17, 70))
-_MLA = ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "o_proj"]
-_SHARED = [f"shared_expert.{name}" for name in MLP]
-# Fused and transposed modules, interleaved rope, gates, latents, states and shared experts.
+# Fused and transposed modules, interleaved rope, gates, latents, states, routers and experts.
 TARGETS = {
     "gpt2": ["c_attn", "c_proj", "c_fc"],
     "phi3": ["qkv_proj", "o_proj", "gate_up_proj", "down_proj"],
     "cohere": ATTENTION + MLP,
     "gemma4_text": r".*layers.\d.((self_attn|mlp).\w+_proj|per_layer_(input_gate|projection))",
-    "deepseek_v3": _MLA + [f"{one}.{name}" for one in ("0.mlp", "shared_experts") for name in MLP],
-    "qwen3_next": [*ATTENTION, *_SHARED, "in_proj_qkvz", "in_proj_ba", "out_proj"],
+    "deepseek_v3": "all-linear",
+    "mixtral": "all-linear",
+    "qwen3_next": "all-linear",
+    "gpt_oss": ["q_proj", "experts.gate_up_proj", "experts.down_proj", "router.weight"],
     "qwen3_5_text": "all-linear",
-    "nemotron_h": [*ATTENTION, "in_proj"],
+    "nemotron_h": [*ATTENTION, "in_proj", "experts.up_proj", "experts.down_proj"],
 }
 
 
@@ -74,13 +75,40 @@ def test_adapters_and_the_base_model_match_their_merged_models(tied_model, adapt
     assert len({*firsts}) == 4 and firsts[-1] - firsts[0] > 4 * PROMISED
 
 
+def settings_for(family):
+    targets, parameters = TARGETS[family], None
+    if isinstance(targets, list):
+        parameters = [one for one in targets if "." in one] or None
+        targets = [one for one in targets if "." not in one]
+    return {"r": 4, "target_modules": targets, "target_parameters": parameters}
+
+
 @pytest.mark.parametrize("family", TARGETS)
 def test_the_modules_of_other_families(tmp_path, family):
     # With the usual seed, two of Gemma's experts nearly tie.
     base = save_family(tmp_path / "base", family, seed=1 + (family == "gemma4_text"))
-    settings = {"r": 4, "target_modules": TARGETS[family], "fan_in_fan_out": family == "gpt2"}
+    settings = settings_for(family) | {"fan_in_fan_out": family == "gpt2"}
     adapters = {"a": save_adapter(base, tmp_path / "a", **settings)}
     with engine(base, 3, lora_modules=modules_flag(adapters)) as running:
+        assert_like_merged(running, base, adapters)
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        {"max_loras": 1},
+        {"tp": 2, "enable_expert_parallel": True},
+        {"tp": 2, "like_a_gpu": True, "enable_expert_parallel": True},
+        {"tp": 2, "like_a_gpu": True, "enable_expert_parallel": False},
+    ],
+    ids=str,
+)
+def test_adapters_of_experts_in_both_of_pefts_forms_share_a_batch(tmp_path, layout):
+    base = save_family(tmp_path / "base", "deepseek_v3")
+    adapters = {"fused": save_adapter(base, tmp_path / "fused", target_modules="all-linear")}
+    # As PEFT writes them with transformers 4, where each expert has modules of its own.
+    save_by_hand(base, adapters.setdefault("apart", tmp_path / "apart"), 3, r"experts\.[135]\.\w+")
+    with engine(base, lora_modules=modules_flag(adapters), **layout) as running:
         assert_like_merged(running, base, adapters)
 
 

@@ -4,16 +4,19 @@ import hashlib
 import logging
 import math
 import re
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from shardmesh_models.checkpoints.adapter_experts import fused_experts, is_parameter
 from shardmesh_models.checkpoints.headers import FLOATS, StoredTensor, read_bytes, read_header
 from shardmesh_models.checkpoints.names import own_name
 from shardmesh_models.errors import ModelError
 from shardmesh_models.json_files import read_object
 from shardmesh_models.sharding import Shard
-from shardmesh_models.specs.architecture import Architecture
-from shardmesh_models.specs.lora import adaptable_pieces
+from shardmesh_models.specs.architecture import Architecture, LoraLimits
+from shardmesh_models.specs.lora import adaptable_pieces, is_routed
 
 _log = logging.getLogger(__name__)
 ADAPTER_CONFIG = "adapter_config.json"
@@ -24,17 +27,17 @@ _FACTOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])(?:\.\w+)?\.weig
 _UNDERSTOOD = {
     *("r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora", "peft_type", "bias"),
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
+    "target_parameters",
     *("task_type", "auto_mapping", "peft_version", "base_model_name_or_path", "revision"),
     *("inference_mode", "lora_dropout", "fan_in_fan_out", "init_lora_weights", "runtime_config"),
     *("megatron_config", "megatron_core", "qalora_group_size", "ensure_weight_tying"),
     *("loftq_config", "eva_config", "corda_config", "astra_config", "lora_ga_config"),
 }
 _NOT_APPLIED = (
-    *("use_dora", "modules_to_save", "lora_bias", "trainable_token_indices", "target_parameters"),
+    *("use_dora", "modules_to_save", "lora_bias", "trainable_token_indices"),
     *("layer_replication", "alora_invocation_tokens", "use_qalora", "use_bdlora"),
     *("arrow_config", "kasa_config", "monteclora_config"),
 )
-_BETTER_KNOWN_AS = {"use_dora": "DoRA", "target_parameters": "LoRA on routed experts"}
 # The others also change the base model's weights, each time that PEFT loads the adapter.
 _PLAIN_STARTS = (True, False, None, "gaussian", "eva", "orthogonal")
 # The highest bytes of numbers that are finite, and below 2^17.
@@ -57,15 +60,28 @@ class Factors(NamedTuple):
 
 class Adapter(NamedTuple):
     digest: str
-    layers: list[list[Factors]]  # those that it changes
+    groups: list[list[Factors]]  # each has a layer's own modules, or an expert's
+    has_experts: bool = False  # routed ones, or their router
 
     @property
     def rank(self) -> int:
-        return max(one.rank for layer in self.layers for one in layer)
+        return max(one.rank for group in self.groups for one in group)
 
     @property
     def nbytes(self) -> int:
-        return sum(len(one.a) + len(one.b) for layer in self.layers for one in layer)
+        return sum(len(one.a) + len(one.b) for group in self.groups for one in group)
+
+
+class _Module(NamedTuple):
+    shape: tuple[int, ...]
+    group: tuple[int, int]  # its layer, and its expert or -1
+    is_routed: bool
+
+
+class _Pair(NamedTuple):
+    path: str  # its module, by PEFT's name
+    a: StoredTensor
+    b: StoredTensor
 
 
 def weights_file(names: list[str], place: str) -> str:
@@ -74,32 +90,68 @@ def weights_file(names: list[str], place: str) -> str:
     return found[0]
 
 
-def read_adapter(weights: Path, model: Architecture, most_rank: int) -> Adapter:
+def read_adapter(weights: Path, model: Architecture, limits: LoraLimits) -> Adapter:
     """`weights` has the adapter's config beside it."""
-    config = _checked_config(file := weights.with_name(ADAPTER_CONFIG))
-    pairs, layers, digest = _pairs(weights), [], hashlib.sha256()
-    shapes = [_shapes(model, index) for index in range(len(model.layers))]
-    if others := pairs.keys() - {module for layer in shapes for module in layer}:
+    config = _checked_config(weights.with_name(ADAPTER_CONFIG))
+    modules, found = _modules(model), dict[str, Factors]()
+    for name, pair in _pairs(weights).items():
+        for one in _factors(name, pair, config, model, modules, limits.rank):
+            found[one.module] = one
+    has_experts = any(modules[name].is_routed for name in found)
+    if has_experts and not limits.experts:
         raise ModelError(
-            f"{weights} changes {min(others)[:200]}, which is not an attention or MLP matrix that "
-            f"this model can adapt. Check that it was trained on this model. If so: {_MERGE}"
+            f"The adapter in {weights.parent} changes routed experts or their router, for which "
+            "ranks must reserve more memory. Start the scheduler with --lora-experts."
         )
-    for layer in shapes:
-        found = []
-        for module in filter(pairs.__contains__, layer):
-            path, a, b = pairs[module]
-            rank, scale = _rank_and_scale(config, path, file)
-            _check_shapes(a, b, rank, layer[module], most_rank)
-            found.append(one := Factors(module, rank, scale, a.dtype, _numbers(a), _numbers(b)))
-            for part in (repr(one[:4]).encode(), one.a, one.b):
-                digest.update(part)
-        layers += [found] if found else []
-    return Adapter(digest.hexdigest()[:32], layers)
+    groups, digest = dict[tuple[int, int], list[Factors]](), hashlib.sha256()
+    for name in filter(found.__contains__, modules):
+        groups.setdefault(modules[name].group, []).append(one := found[name])
+        for part in (repr(one[:4]).encode(), one.a, one.b):
+            digest.update(part)
+    return Adapter(digest.hexdigest()[:32], [*groups.values()], has_experts)
 
 
-def _shapes(model: Architecture, index: int) -> dict[str, tuple[int, ...]]:
-    pieces = adaptable_pieces(Shard(model, 0, 1), index).values()
-    return {model.prefix(index) + piece.module: piece.shape for piece in pieces}
+def _modules(model: Architecture) -> dict[str, _Module]:
+    whole, found = Shard(replace(model, lora=LoraLimits(experts=True)), 0, 1), {}
+    for index in range(len(model.layers)):
+        for role, piece in adaptable_pieces(whole, index).items():
+            for expert in piece.experts:
+                group = index, expert if role.startswith("expert_") else -1
+                name = model.prefix(index) + piece.module.format(expert)
+                found[name] = _Module(piece.shape, group, is_routed(role))
+    return found
+
+
+def _factors(
+    name: str,
+    pair: _Pair,
+    config: dict[str, Any],
+    model: Architecture,
+    modules: dict[str, _Module],
+    most_rank: int,
+) -> Iterator[Factors]:
+    (path, a, b), file = pair, pair.a.file.with_name(ADAPTER_CONFIG)
+    if name not in modules:  # transformers 5 has renamed Mixtral's block
+        name = name.replace(".mlp.", ".block_sparse_moe.")
+    fused = fused_experts(name, path, config, model)
+    if (fused.modules[0].format(0) if fused else name) not in modules:
+        raise ModelError(
+            f"{a.file} changes {own_name(path)[:200]}, which is not an attention or MLP matrix "
+            f"that this model can adapt. Check that it was trained on this model. If so: {_MERGE}"
+        )
+    if not fused:
+        key = f"{path}.weight" if is_parameter(config, f"{path}.weight") else path
+        rank, scale = _rank_and_scale(config, key, file)
+        _check_shapes(a, b, rank, modules[name].shape, most_rank)
+        yield Factors(name, rank, scale, a.dtype, _numbers(a), _numbers(b))
+        return
+    rank, scale = _rank_and_scale(config, fused.parameter, file)
+    is_swapped = fused.is_swapped(config, a.shape[-1] if a.shape else 0)
+    shape = (fused.inputs, fused.outputs) if is_swapped else (fused.outputs, fused.inputs)
+    _check_shapes(a, b, rank, shape, most_rank, fused.number)
+    for expert in fused.split(_numbers(a), _numbers(b), rank, is_swapped=is_swapped):
+        for module, first, second in expert:
+            yield Factors(module, rank, scale, a.dtype, first, second)
 
 
 def _checked_config(file: Path) -> dict[str, Any]:
@@ -111,15 +163,15 @@ def _checked_config(file: Path) -> dict[str, Any]:
     unapplied += ["init_lora_weights"] * (config.get("init_lora_weights") not in _PLAIN_STARTS)
     if unapplied:
         name, value = unapplied[0], repr(config[unapplied[0]])[:100]
-        what = _BETTER_KNOWN_AS.get(name, "That")
+        what = "DoRA" if name == "use_dora" else "That"
         raise ModelError(f"{file} sets {name} to {value}. {what} is not applied. {_MERGE}")
     if unknown := sorted(name for name in config.keys() - _UNDERSTOOD if config[name]):
         _log.warning("%s sets %.100r, which is not known and is ignored.", file, unknown)
     return config
 
 
-def _pairs(weights: Path) -> dict[str, tuple[str, StoredTensor, StoredTensor]]:
-    """By module: its name for PEFT, and its two factors."""
+def _pairs(weights: Path) -> dict[str, _Pair]:
+    """By their modules' own names."""
     found: dict[str, dict[str, StoredTensor]] = {}
     for tensor in read_header(weights):
         if not (match := _FACTOR.fullmatch(tensor.key)):
@@ -129,7 +181,7 @@ def _pairs(weights: Path) -> dict[str, tuple[str, StoredTensor, StoredTensor]]:
     if not found or any(len(both) < 2 for both in found.values()):
         raise ModelError(f"{weights} lacks a lora_A or a lora_B. Save the adapter again.")
     return {
-        own_name(f"{path}.").removesuffix("."): (path, both["A"], both["B"])
+        own_name(f"{path}.").removesuffix("."): _Pair(path, both["A"], both["B"])
         for path, both in found.items()
     }
 
@@ -155,9 +207,14 @@ def _rank_and_scale(config: dict[str, Any], path: str, file: Path) -> tuple[int,
 
 
 def _check_shapes(
-    a: StoredTensor, b: StoredTensor, rank: int, shape: tuple[int, ...], most_rank: int
+    a: StoredTensor,
+    b: StoredTensor,
+    rank: int,
+    shape: tuple[int, ...],
+    most_rank: int,
+    experts: int = 1,
 ) -> None:
-    for tensor, expected in ((a, (rank, shape[1])), (b, (shape[0], rank))):
+    for tensor, expected in ((a, (experts * rank, shape[1])), (b, (shape[0], experts * rank))):
         if tensor.shape != expected:
             raise ModelError(
                 f"{tensor.key} has shape {tensor.shape} instead of {expected}. Check that the "

@@ -21,6 +21,7 @@ from shardmesh_models.specs.weight_formats import DenseFormat, Int8Format
 class LoraLimits(NamedTuple):
     slots: int = 0  # the adapters that a rank holds at once
     rank: int = 0
+    experts: bool = False  # routed ones and their router, which take far more memory
 
 
 @dataclass(frozen=True)

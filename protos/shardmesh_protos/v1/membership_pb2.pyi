@@ -873,7 +873,7 @@ Global___JoinRankResponse: _TypeAlias = JoinRankResponse  # noqa: Y015
 
 @_typing.final
 class AdapterPart(_message.Message):
-    """Some whole layers of an adapter. The next part is sent once every rank has taken this one."""
+    """Some whole layers or experts of an adapter. The next part is sent once every rank has taken this one."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -1088,6 +1088,7 @@ class RankSettings(_message.Message):
     TENSOR_SHARES_FIELD_NUMBER: _builtins.int
     LORA_SLOTS_FIELD_NUMBER: _builtins.int
     LORA_RANK_FIELD_NUMBER: _builtins.int
+    LORA_EXPERTS_FIELD_NUMBER: _builtins.int
     dtype: _builtins.str
     """The weights' type in memory, or "auto"."""
     backend: _builtins.str
@@ -1126,6 +1127,8 @@ class RankSettings(_message.Message):
     """How many adapters it holds at once. 0 without LoRA."""
     lora_rank: _builtins.int
     """The largest rank of any."""
+    lora_experts: _builtins.bool
+    """Adapters may change routed experts and their router."""
     @_builtins.property
     def stage_layers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """How many layers each stage of the pipeline has. Its ranks are consecutive."""
@@ -1163,10 +1166,11 @@ class RankSettings(_message.Message):
         tensor_shares: _abc.Iterable[_builtins.int] | None = ...,
         lora_slots: _builtins.int = ...,
         lora_rank: _builtins.int = ...,
+        lora_experts: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_expert_parallel", b"_expert_parallel", "_kv_cache_bytes", b"_kv_cache_bytes", "expert_parallel", b"expert_parallel", "kv_cache_bytes", b"kv_cache_bytes"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_expert_parallel", b"_expert_parallel", "_kv_cache_bytes", b"_kv_cache_bytes", "backend", b"backend", "draft_config_json", b"draft_config_json", "draft_tokens", b"draft_tokens", "dtype", b"dtype", "dummy_weights", b"dummy_weights", "enforce_eager", b"enforce_eager", "expert_parallel", b"expert_parallel", "fp8_cache", b"fp8_cache", "gpu_memory_utilization", b"gpu_memory_utilization", "int8", b"int8", "kv_cache_bytes", b"kv_cache_bytes", "kv_windows", b"kv_windows", "lora_rank", b"lora_rank", "lora_slots", b"lora_slots", "max_kv_tokens", b"max_kv_tokens", "max_length", b"max_length", "min_kv_tokens", b"min_kv_tokens", "mtp", b"mtp", "sequences", b"sequences", "stage_layers", b"stage_layers", "step_tokens", b"step_tokens", "tensor_shares", b"tensor_shares"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_expert_parallel", b"_expert_parallel", "_kv_cache_bytes", b"_kv_cache_bytes", "backend", b"backend", "draft_config_json", b"draft_config_json", "draft_tokens", b"draft_tokens", "dtype", b"dtype", "dummy_weights", b"dummy_weights", "enforce_eager", b"enforce_eager", "expert_parallel", b"expert_parallel", "fp8_cache", b"fp8_cache", "gpu_memory_utilization", b"gpu_memory_utilization", "int8", b"int8", "kv_cache_bytes", b"kv_cache_bytes", "kv_windows", b"kv_windows", "lora_experts", b"lora_experts", "lora_rank", b"lora_rank", "lora_slots", b"lora_slots", "max_kv_tokens", b"max_kv_tokens", "max_length", b"max_length", "min_kv_tokens", b"min_kv_tokens", "mtp", b"mtp", "sequences", b"sequences", "stage_layers", b"stage_layers", "step_tokens", b"step_tokens", "tensor_shares", b"tensor_shares"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__expert_parallel: _TypeAlias = _typing.Literal["expert_parallel"]  # noqa: Y015
     _WhichOneofArgType__expert_parallel: _TypeAlias = _typing.Literal["_expert_parallel", b"_expert_parallel"]  # noqa: Y015

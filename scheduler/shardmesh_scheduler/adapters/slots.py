@@ -85,11 +85,11 @@ class AdapterSlots:
 
 def _parts(adapter: Adapter, slot: int) -> Iterator[pb.AdapterPart]:
     part, size = pb.AdapterPart(slot=slot, is_first=True), 0
-    for layer in adapter.layers:
+    for group in adapter.groups:
         if size >= _PART_BYTES:
             yield part
             part, size = pb.AdapterPart(slot=slot), 0
-        for factors in layer:
+        for factors in group:
             part.modules.add(**factors._asdict())
             size += len(factors.a) + len(factors.b)
     yield part

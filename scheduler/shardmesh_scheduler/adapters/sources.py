@@ -19,7 +19,7 @@ from shardmesh_models.checkpoints.files import NoWeights, checkpoint_files
 from shardmesh_models.checkpoints.sources import Source, download_weights, find_small_files
 from shardmesh_models.errors import ModelError
 from shardmesh_models.json_files import read_object
-from shardmesh_models.specs.architecture import Architecture
+from shardmesh_models.specs.architecture import Architecture, LoraLimits
 from shardmesh_protos.v1.dispatch_pb2 import AdapterEntry, ModelCard
 from shardmesh_scheduler.settings import MOST_LORA_RANK, EngineSettings
 
@@ -32,7 +32,7 @@ class NamedAdapter(NamedTuple):
     content: Adapter
 
 
-def fetch(asked: AdapterEntry, model: Architecture, most_rank: int) -> NamedAdapter:
+def fetch(asked: AdapterEntry, model: Architecture, limits: LoraLimits) -> NamedAdapter:
     source = find_small_files(asked.location, asked.commit or None, ADAPTER_CONFIG)
     names = source.file_names or os.listdir(source.folder)
     if ADAPTER_CONFIG not in names:
@@ -42,7 +42,7 @@ def fetch(asked: AdapterEntry, model: Architecture, most_rank: int) -> NamedAdap
     file = weights_file(names, source.location)
     if source.commit:
         download_weights(source.location, source.commit, [file], lambda _: None)
-    content = read_adapter(source.folder / file, model, most_rank)
+    content = read_adapter(source.folder / file, model, limits)
     if asked.digest not in ("", content.digest):
         raise ModelError(
             f"The files in {source.location} have changed since {asked.name} was loaded. Put the "
@@ -59,10 +59,10 @@ def of_flags(
     if taken := settings.adapters().keys() & {card.name, *card.aliases}:
         raise ModelError(f"--lora-modules: {min(taken)} is the model's own name. Choose another.")
     asked = [AdapterEntry(name=name, location=at) for name, at in settings.adapters().items()]
-    most_rank, found = settings.max_lora_rank or MOST_LORA_RANK, []
+    limits, found = LoraLimits(rank=settings.max_lora_rank or MOST_LORA_RANK, experts=True), []
     for entry in asked + [card.own_adapter] * card.HasField("own_adapter"):
         try:
-            found.append(fetch(entry, model, most_rank))
+            found.append(fetch(entry, model, limits))
         except ModelError as error:
             if not may_lack or entry.name == card.name:
                 raise ModelError(f"The adapter {entry.name} cannot be served. {error}") from None

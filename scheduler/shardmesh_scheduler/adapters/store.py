@@ -65,7 +65,7 @@ class AdapterStore:
         sources = [*map(str, items_of(model.settings.allowed_lora_sources))]
         try:
             allowed.location = allowed_location(asked.location, sources)
-            return fetch(allowed, model.architecture, model.rank_settings.lora_rank)
+            return fetch(allowed, model.architecture, model.settings.lora_limits())
         except (OSError, RuntimeError) as error:  # the latter: ~user has no home
             raise ModelError(f"It cannot be read: {error}.") from None
 

@@ -57,62 +57,87 @@ class Kernels {
     const Matrix& matrix = own(packed);
     const size_t rows = x.shape(0), width = x.shape(1);
     require(packed.takes(width) && step.slots.size() == rows, "x does not match the step");
-    std::vector<LoraRow> by_row(rows);
-    std::vector<int32_t> order;
-    size_t floats = 0;
-    for (const int32_t row : step.order)
-      if (const Lora* lora = loras.find(step.slots[row], matrix, set_.lanes, width)) {
-        by_row[row].lora = lora, floats += lora->rank;
-        order.push_back(row);
-      }
-    shrunk_.resize(std::max(floats, shrunk_.size()));
-    for (const int32_t row : order) by_row[row].shrunk = &shrunk_[floats -= by_row[row].lora->rank];
+    const LoraRow* shrunk = shrunk_.fill(set_, pool_, x.data(), width, rows, [&](size_t row) {
+      return loras.find(step.slots[row], matrix, set_.lanes, width);
+    });
     return new_rows(rows, matrix.outputs, [&](float* out) {
-      set_.shrink(pool_, by_row.data(), order.data(), order.size(), x.data(), width);
-      set_.matmul(pool_, matrix, x.data(), width, rows, order.empty() ? nullptr : by_row.data(),
-                  out);
+      set_.matmul(pool_, matrix, x.data(), width, rows, shrunk, out);
     });
   }
 
-  NewRows matmul_per_head(const PackedMatrix& packed, int32_t heads, int32_t outputs,
-                          const Rows& x) {
+  // Here and below, `step` is null unless a row has an adapter.
+  NewRows matmul_per_head(const PackedMatrix& packed, int32_t heads, int32_t outputs, const Rows& x,
+                          const LoraStack* loras, const LoraStep* step) {
     const Matrix& matrix = own(packed);
     require(heads > 0 && matrix.outputs == heads * round_up(outputs, kPanelPairOutputs) &&
                 outputs > 0 && !matrix.gated && !matrix.bias && !matrix.order,
             "the matrix does not match the heads");
-    require_shape(x, x.shape(0), heads * matrix.inputs, "x does not match the matrix");
-    return new_rows(x.shape(0), int64_t{heads} * outputs, [&](float* out) {
-      set_.matmul_per_head(pool_, matrix, heads, outputs, x.data(), x.shape(0), out);
+    const size_t rows = x.shape(0), inputs = matrix.inputs;
+    require_shape(x, rows, heads * inputs, "x does not match the matrix");
+    std::vector<LoraRow> by_head;
+    if (is_adapted(loras, heads, step, rows)) {
+      Matrix head = matrix;
+      head.outputs = outputs;
+      const LoraRow* shrunk =
+          shrunk_.fill(set_, pool_, x.data(), inputs, rows * heads, [&](size_t at) {
+            return loras->matrices[at % heads].find(step->slots[at / heads], head, set_.lanes, inputs);
+          });
+      for (size_t at = 0; shrunk && at < rows * heads; ++at)
+        by_head.push_back(shrunk[at % rows * heads + at / rows]);
+    }
+    return new_rows(rows, int64_t{heads} * outputs, [&](float* out) {
+      set_.matmul_per_head(pool_, matrix, heads, outputs, x.data(), rows,
+                           by_head.empty() ? nullptr : by_head.data(), out);
     });
   }
 
-  Routed route(const PackedMoe& layer, const Rows& x) {
-    own(layer.router);
-    require(layer.router.takes(x.shape(1)), "x does not match the router");
-    const int64_t rows = x.shape(0), choices = rows * layer.moe.routing.chosen;
+  Routed route(const PackedMoe& layer, const Rows& x, const LoraStack* loras,
+               const LoraStep* step) {
+    const Matrix& router = own(layer.router);
+    const int64_t rows = x.shape(0), width = x.shape(1), choices = rows * layer.moe.routing.chosen;
+    require(layer.router.takes(width), "x does not match the router");
     Routed routed = {rows, std::vector<int32_t>(layer.moe.routing.experts + 1),
                      std::vector<int32_t>(choices), std::vector<float>(choices)};
-    set_.route(pool_, layer.moe, x.data(), x.shape(1), rows, routed.assignments());
+    const LoraRow* shrunk = nullptr;
+    if (is_adapted(loras, 1 + 2 * layer.moe.count, step, rows))
+      shrunk = shrunk_.fill(set_, pool_, x.data(), width, rows, [&](size_t row) {
+        return loras->matrices[0].find(step->slots[row], router, set_.lanes, width);
+      });
+    set_.route(pool_, layer.moe, x.data(), width, rows, shrunk, routed.assignments());
     return routed;
   }
 
-  NewRows expert_neurons(const PackedMoe& layer, Routed& routed, const Rows& x) {
+  NewRows expert_neurons(const PackedMoe& layer, Routed& routed, const Rows& x,
+                         const LoraStack* loras, const LoraStep* step) {
     own(layer.router);
-    require(layer.takes<0>(x.shape(1)) && int64_t(x.shape(0)) == routed.row_count,
-            "x does not match the experts");
     const Moe& moe = layer.moe;
-    return new_rows(routed.own_count(moe), moe.experts->gate_up->outputs, [&](float* out) {
-      set_.expert_neurons(pool_, moe, routed.assignments(), x.data(), x.shape(1), out);
+    const int64_t width = x.shape(1), count = routed.own_count(moe);
+    require(layer.takes<0>(width) && int64_t(x.shape(0)) == routed.row_count,
+            "x does not match the experts");
+    const LoraRow* shrunk = nullptr;
+    if (is_adapted(loras, 1 + 2 * moe.count, step, routed.row_count)) {
+      picked_.resize(std::max<size_t>(count * width, picked_.size()));
+      for (int64_t at = 0; at < count; ++at)
+        std::copy_n(x.data() + routed.rows[routed.starts[moe.first] + at] * width, width,
+                    &picked_[at * width]);
+      shrunk = shrink_assigned<0>(moe, routed, picked_.data(), width, *loras, *step);
+    }
+    return new_rows(count, moe.experts->gate_up->outputs, [&](float* out) {
+      set_.expert_neurons(pool_, moe, routed.assignments(), x.data(), width, shrunk, out);
     });
   }
 
-  NewRows expert_results(const PackedMoe& layer, Routed& routed, const Rows& x) {
+  NewRows expert_results(const PackedMoe& layer, Routed& routed, const Rows& x,
+                         const LoraStack* loras, const LoraStep* step) {
     own(layer.router);
     const Moe& moe = layer.moe;
     require(layer.takes<1>(x.shape(1)) && int64_t(x.shape(0)) == routed.own_count(moe),
             "the width of the neurons does not match the experts");
+    const LoraRow* shrunk = nullptr;
+    if (is_adapted(loras, 1 + 2 * moe.count, step, routed.row_count))
+      shrunk = shrink_assigned<1>(moe, routed, x.data(), x.shape(1), *loras, *step);
     return new_rows(x.shape(0), moe.experts->down->outputs, [&](float* out) {
-      set_.expert_results(pool_, moe, routed.assignments(), x.data(), x.shape(1), out);
+      set_.expert_results(pool_, moe, routed.assignments(), x.data(), x.shape(1), shrunk, out);
     });
   }
 
@@ -243,6 +268,27 @@ class Kernels {
   }
 
  private:
+  static bool is_adapted(const LoraStack* loras, size_t matrices, const LoraStep* step,
+                         size_t rows) {
+    require(!step || (loras && loras->matrices.size() == matrices && step->slots.size() == rows),
+            "the adapters do not match the step");
+    return step;
+  }
+
+  // For gate and up (0) or down (1). `x` has a row for each assignment to the rank's experts.
+  template <int Which>
+  const LoraRow* shrink_assigned(const Moe& moe, const Routed& routed, const float* x,
+                                 int64_t width, const LoraStack& loras, const LoraStep& step) {
+    const int32_t* const starts = &routed.starts[moe.first];
+    return shrunk_.fill(set_, pool_, x, width, routed.own_count(moe), [&](int64_t own_row) {
+      const int64_t at = starts[0] + own_row;
+      const int64_t expert = std::upper_bound(starts, starts + moe.count, at) - starts - 1;
+      const Matrix& matrix = Which ? *moe.experts[expert].down : *moe.experts[expert].gate_up;
+      return loras.matrices[1 + 2 * expert + Which].find(step.slots[routed.rows[at]], matrix,
+                                                         set_.lanes, width);
+    });
+  }
+
   static void require_fit(const StepLayout& step, int64_t rotated_size, const Cache& cache,
                           int64_t token_bytes) {
     require(2 * step.batch.pairs <= rotated_size, "the rope frequencies do not match the heads");
@@ -259,7 +305,8 @@ class Kernels {
   const KernelSet& set_;
   ThreadPool pool_;
   Packer packer_{set_, pool_};
-  std::vector<float> partials_, shrunk_;
+  std::vector<float> partials_, picked_;
+  ShrunkRows shrunk_;
 };
 
 }  // namespace shardmesh

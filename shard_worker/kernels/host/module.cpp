@@ -41,6 +41,12 @@ void bind_weights(nb::module_& module) {
       .def(nb::init<>())
       .def("set", &PackedLoras::set)
       .def("clear", &PackedLoras::clear);
+  nb::class_<LoraStack>(module, "LoraStack")
+      .def(nb::init<size_t>())
+      .def(
+          "__getitem__",
+          [](LoraStack& self, size_t index) -> PackedLoras& { return self.matrices.at(index); },
+          nb::rv_policy::reference_internal);
   nb::class_<Routed>(module, "Routed").def_ro("starts", &Routed::starts);
   nb::class_<HeldNorm>(module, "Norm")
       .def("__init__", [](HeldNorm* self, std::vector<float> weight, std::vector<float> bias,
@@ -97,6 +103,7 @@ void bind_kernels(nb::module_& module) {
     for (const KernelSet* set : usable_kernel_sets()) names.emplace_back(set->name);
     return names;
   });
+  const auto loras = "loras"_a = nb::none(), step = "step"_a = nb::none();
   // Without noconvert, an array of another type would be copied, and writes to it lost.
   nb::class_<Kernels>(module, "Kernels")
       .def(nb::init<const std::string&, int>())
@@ -107,10 +114,11 @@ void bind_kernels(nb::module_& module) {
       .def("seal", &Kernels::seal)
       .def("matmul", &Kernels::matmul)
       .def("matmul_with_loras", &Kernels::matmul_with_loras)
-      .def("matmul_per_head", &Kernels::matmul_per_head)
-      .def("route", &Kernels::route, without_gil)
-      .def("expert_neurons", &Kernels::expert_neurons)
-      .def("expert_results", &Kernels::expert_results)
+      .def("matmul_per_head", &Kernels::matmul_per_head, "matrix"_a, "heads"_a, "outputs"_a, "x"_a,
+           loras, step)
+      .def("route", &Kernels::route, "layer"_a, "x"_a, loras, step, without_gil)
+      .def("expert_neurons", &Kernels::expert_neurons, "layer"_a, "routed"_a, "x"_a, loras, step)
+      .def("expert_results", &Kernels::expert_results, "layer"_a, "routed"_a, "x"_a, loras, step)
       .def("sum_results", &Kernels::sum_results)
       .def("lookup", &Kernels::lookup)
       .def("add_norm", &Kernels::add_norm, "norm"_a, "x"_a, "residual"_a.noconvert())

@@ -12,14 +12,7 @@ namespace shardmesh {
 
 // Slot 0 stands for the base model.
 struct LoraStep {
-  explicit LoraStep(std::vector<uint32_t> row_slots) : slots(std::move(row_slots)) {
-    for (size_t row = 0; row < slots.size(); ++row)
-      if (slots[row]) order.push_back(row);
-    std::ranges::stable_sort(order, {}, [&](int32_t row) { return slots[row]; });
-  }
-
   std::vector<uint32_t> slots;
-  std::vector<int32_t> order;
 };
 
 class PackedLoras {
@@ -62,6 +55,42 @@ class PackedLoras {
   };
 
   std::map<uint32_t, Held> held_;
+};
+
+// Those of each head, or of a MoE layer's router and then of each expert's two matrices.
+struct LoraStack {
+  explicit LoraStack(size_t count) : matrices(count) {}
+  std::vector<PackedLoras> matrices;
+};
+
+// Each row's adapter, and its inputs times that adapter's first factor.
+class ShrunkRows {
+ public:
+  // `lora_of(row)` gives a row's adapter, or null. The result is null if no row has any.
+  template <typename Find>
+  LoraRow* fill(const KernelSet& set, ThreadPool& pool, const float* x, int64_t width, size_t rows,
+                const Find& lora_of) {
+    by_row_.assign(rows, {});
+    order_.clear();
+    size_t floats = 0;
+    for (size_t row = 0; row < rows; ++row)
+      if ((by_row_[row].lora = lora_of(row))) {
+        floats += by_row_[row].lora->rank;
+        order_.push_back(row);
+      }
+    if (order_.empty()) return nullptr;
+    std::ranges::sort(order_, {}, [&](int32_t row) { return std::pair(by_row_[row].lora, row); });
+    shrunk_.resize(std::max(floats, shrunk_.size()));
+    for (const int32_t row : order_)
+      by_row_[row].shrunk = &shrunk_[floats -= by_row_[row].lora->rank];
+    set.shrink(pool, by_row_.data(), order_.data(), order_.size(), x, width);
+    return by_row_.data();
+  }
+
+ private:
+  std::vector<LoraRow> by_row_;
+  std::vector<int32_t> order_;
+  std::vector<float> shrunk_;
 };
 
 }  // namespace shardmesh

@@ -65,7 +65,7 @@ void choose_experts(const Routing& routing, const float* logits, int32_t* chosen
 }
 
 void route(ThreadPool& pool, const Moe& layer, const float* x, int64_t width, int64_t rows,
-           const Assignments& assigned) {
+           const LoraRow* loras, const Assignments& assigned) {
   const Routing& routing = layer.routing;
   const int64_t choices = rows * routing.chosen;
   const Workspace room(Scratch::shared,
@@ -73,7 +73,7 @@ void route(ThreadPool& pool, const Moe& layer, const float* x, int64_t width, in
   float *const logits = room.floats(0), *const weights = room.floats(2);
   int32_t *const chosen = room.ints(1), *const places = room.ints(3);
   Bands bands;
-  add_matmul(pool, bands, *layer.router, x, width, rows, {logits, routing.experts});
+  add_matmul(pool, bands, *layer.router, x, width, rows, {logits, routing.experts, loras});
   bands.run(pool, {});
   for_each_row(pool, rows, [&](int64_t row) {
     choose_experts(routing, logits + row * routing.experts, chosen + row * routing.chosen,
@@ -103,12 +103,12 @@ void for_each_expert_band(const Moe& layer, const Assignments& assigned, const B
 }
 
 void expert_neurons(ThreadPool& pool, const Moe& layer, const Assignments& assigned, const float* x,
-                    int64_t width, float* out) {
+                    int64_t width, const LoraRow* loras, float* out) {
   const int32_t* const rows = assigned.rows + assigned.starts[layer.first];
   Bands gate_ups, downs;  // the latter are only fetched
   for_each_expert_band(layer, assigned, [&](const Expert& expert, int64_t first, int64_t count) {
     if (gate_ups.is_full()) gate_ups.run(pool, {});
-    const Out neurons = {out, expert.gate_up->outputs};
+    const Out neurons = {out, expert.gate_up->outputs, loras};
     gate_ups.add({*expert.gate_up, x, width, rows + first, count, neurons.below(first)});
     if (!downs.is_full()) downs.add({*expert.down});
   });
@@ -116,11 +116,11 @@ void expert_neurons(ThreadPool& pool, const Moe& layer, const Assignments& assig
 }
 
 void expert_results(ThreadPool& pool, const Moe& layer, const Assignments& assigned,
-                    const float* neurons, int64_t width, float* out) {
+                    const float* neurons, int64_t width, const LoraRow* loras, float* out) {
   Bands downs;
   for_each_expert_band(layer, assigned, [&](const Expert& expert, int64_t first, int64_t count) {
     if (downs.is_full()) downs.run(pool, {});
-    const Out results = {out, expert.down->outputs};
+    const Out results = {out, expert.down->outputs, loras};
     downs.add({*expert.down, neurons + first * width, width, nullptr, count, results.below(first)});
   });
   downs.run(pool, {layer.experts[layer.count - 1].down->next});

@@ -177,11 +177,21 @@ class Factors(NamedTuple):
     scale: float
 
 
+class MoeShapes(NamedTuple):
+    router: LoraShape
+    gate_up: LoraShape
+    down: LoraShape
+
+
+# (slot, the factors of each of a matrix's modules). It replaces what the slot held.
+LoadFactors = Callable[[int, Sequence[Factors | None]], None]
+
+
 class AdaptedLinear(Protocol[Rows]):
     def __call__(self, x: Rows, /) -> Rows: ...
 
     def load(self, slot: int, modules: Sequence[Factors | None]) -> None:
-        """Replaces what the slot held."""
+        """As `LoadFactors`."""
 
 
 class Loras(Protocol[Rows]):
@@ -195,6 +205,16 @@ class Loras(Protocol[Rows]):
     def gated_linear(
         self, gate: Weights, up: Weights | None, activation: Activation, shape: LoraShape
     ) -> AdaptedLinear[Rows]: ...
+
+    def per_head_linear(
+        self, matrices: Tensor
+    ) -> tuple[Callable[[Rows], Rows], Sequence[LoadFactors]]:
+        """As the back end's, with a loader for each head."""
+
+    def moe(
+        self, spec: MoeSpec, router: Router, mine: range, experts: Iterable[Mlp], shapes: MoeShapes
+    ) -> tuple[Callable[[Rows, Rows], Rows], Sequence[LoadFactors]]:
+        """As the back end's. The router's loader comes first, and then both of each expert."""
 
 
 class PagedAttention(Protocol[Rows]):

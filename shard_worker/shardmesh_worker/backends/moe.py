@@ -1,6 +1,6 @@
 """A mixture of experts, for back ends whose host may look at the router's choice."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Generic
 
 import torch
@@ -36,17 +36,15 @@ class HostMoe(Generic[Rows]):
         backend: Backend[Rows],
         spec: MoeSpec,
         router: Router,
-        mine: range,
-        experts: Iterable[Mlp],
+        logits: Callable[[Rows], Rows],
+        experts: Mapping[int, Callable[[Rows, list[int]], Rows]],
     ) -> None:
+        """Each expert takes its rows, and their numbers in the step."""
         self._backend: Backend[Rows] = backend
         self._spec = spec
-        self._router: Callable[[Rows], Rows] = backend.linear(router.weights)
+        self._router: Callable[[Rows], Rows] = logits
         self._adjustments = [one.to(backend.device, copy=True) for one in router[1:]]
-        self._experts: dict[int, tuple[Callable[[Rows], Rows], Callable[[Rows], Rows]]] = {
-            number: (backend.gated_linear(gate, up, spec.activation), backend.linear(down))
-            for number, (gate, up, down) in zip(mine, experts, strict=True)
-        }
+        self._experts: Mapping[int, Callable[[Rows, list[int]], Rows]] = experts
 
     def __call__(self, x: Rows, routed_by: Rows) -> Rows:
         logits = torch.as_tensor(self._router(routed_by))
@@ -60,6 +58,18 @@ class HostMoe(Generic[Rows]):
         ):
             if number not in self._experts:
                 continue
-            gate_up, down = self._experts[number]
-            total.index_add_(0, mine, torch.as_tensor(down(gate_up(x[mine.tolist()]))) * share)
+            results = self._experts[number](x[mine.tolist()], mine.tolist())
+            total.index_add_(0, mine, torch.as_tensor(results) * share)
         return self._backend.from_tensor(total)
+
+
+def host_moe(
+    backend: Backend[Rows], spec: MoeSpec, router: Router, mine: range, experts: Iterable[Mlp]
+) -> HostMoe[Rows]:
+    def expert(mlp: Mlp) -> Callable[[Rows, list[int]], Rows]:
+        gate_up = backend.gated_linear(mlp.gate, mlp.up, spec.activation)
+        down = backend.linear(mlp.down)
+        return lambda x, _: down(gate_up(x))
+
+    own = dict(zip(mine, map(expert, experts), strict=True))
+    return HostMoe(backend, spec, router, backend.linear(router.weights), own)

@@ -21,7 +21,7 @@ from shardmesh_worker.backends.interface import (
     Router,
     cache_dtype,
 )
-from shardmesh_worker.backends.moe import HostMoe
+from shardmesh_worker.backends.moe import host_moe
 from shardmesh_worker.backends.reference_attention import ReferenceAttention
 from shardmesh_worker.backends.reference_latent import ReferenceLatentAttention
 from shardmesh_worker.backends.reference_lora import ReferenceLoras
@@ -71,7 +71,7 @@ class ReferenceBackend:
     def moe(
         self, spec: MoeSpec, router: Router, mine: range, experts: Iterable[Mlp]
     ) -> Callable[[Tensor, Tensor], Tensor]:
-        return HostMoe(self, spec, router, mine, experts)
+        return host_moe(self, spec, router, mine, experts)
 
     def add_norm(self, norm: Norm) -> Callable[[Tensor, Tensor], Tensor]:
         normalize = self._normalizer(norm)

@@ -1,7 +1,9 @@
 """LoRA in plain torch, with a matmul for each adapter of a step."""
 
+import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -9,21 +11,39 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from shardmesh_models.specs.architecture import LoraLimits
-from shardmesh_models.specs.ffns import Activation
+from shardmesh_models.specs.ffns import Activation, MoeSpec
 from shardmesh_models.specs.lora import RANK_UNIT
 from shardmesh_worker.backends.activations import activated
-from shardmesh_worker.backends.interface import Backend, Factors, LoraShape
+from shardmesh_worker.backends.interface import (
+    Backend,
+    Factors,
+    LoadFactors,
+    LoraShape,
+    Mlp,
+    MoeShapes,
+    Router,
+)
+from shardmesh_worker.backends.moe import HostMoe
 from shardmesh_worker.backends.staging import start_upload
 from shardmesh_worker.weights.matrix import Weights
 
 
 class HeldFactors:
-    """Those of every slot for one linear layer, at fixed addresses. Slot 1 comes first."""
+    """Those of every slot for one matrix, or for `count` alike ones, at fixed addresses.
+
+    Slot 1 comes first, with each of its matrices in turn.
+    """
 
     def __init__(
-        self, shape: LoraShape, limits: LoraLimits, device: torch.device, dtype: torch.dtype
+        self,
+        shape: LoraShape,
+        limits: LoraLimits,
+        device: torch.device,
+        dtype: torch.dtype,
+        count: int = 1,
     ) -> None:
-        slots, modules, rank = limits.slots, len(shape.outputs), _padded(limits.rank)
+        slots, modules, rank = limits.slots * count, len(shape.outputs), _padded(limits.rank)
+        self.count = count
         self.shape = shape
         self.shrinkage = shape.inputs**-0.5  # keeps x times `a` within the range of x's type
         self.a = torch.zeros((slots, modules, rank, shape.inputs), device=device, dtype=dtype)
@@ -32,19 +52,31 @@ class HeldFactors:
         self.scales = torch.zeros((slots, modules), device=device)
         self.host_ranks = [[0] * modules] * slots
 
-    def load(self, slot: int, modules: Sequence[Factors | None]) -> None:
+    @property
+    def loaders(self) -> list[LoadFactors]:
+        return [functools.partial(self.load, matrix=number) for number in range(self.count)]
+
+    def load(self, slot: int, modules: Sequence[Factors | None], matrix: int = 0) -> None:
         ranks = [len(one.a) if one else 0 for one in modules]
-        if not any(ranks + self.host_ranks[slot - 1]):
+        index, device = (slot - 1) * self.count + matrix, self.a.device
+        had_any, self.host_ranks[index] = any(self.host_ranks[index]), ranks
+        if not any(ranks):
+            if had_any:
+                self.ranks[index].zero_()
             return
-        self.host_ranks[slot - 1], device = ranks, self.a.device
-        self.ranks[slot - 1] = start_upload(torch.tensor(ranks), device)
+        self.ranks[index] = start_upload(torch.tensor(ranks), device)
         scales = [one.scale / self.shrinkage if one else 0.0 for one in modules]
-        self.scales[slot - 1] = start_upload(torch.tensor(scales), device)
-        targets = self.a[slot - 1].zero_(), self.b[slot - 1].zero_().split(self.shape.outputs)
+        self.scales[index] = start_upload(torch.tensor(scales), device)
+        targets = self.a[index].zero_(), self.b[index].zero_().split(self.shape.outputs)
         for a, b, factors in zip(*targets, modules, strict=True):
             if factors:
                 a[: len(factors.a)] = start_upload(factors.a, device)
                 b[:, : len(factors.a)] = start_upload(factors.b, device)
+
+
+class Routing(NamedTuple):
+    chosen: Tensor
+    tiles: Tensor | None  # for the kernels
 
 
 class ReferenceLoras:
@@ -72,12 +104,79 @@ class ReferenceLoras:
 
         return self._adapted(both, shape, activate, is_gated=True)
 
-    def add(self, held: HeldFactors, x: Tensor, y: Tensor, columns: Sequence[int]) -> None:
-        """`columns` has where each module's outputs start in `y`."""
-        slots = self._slots[len(x)]
+    def per_head_linear(
+        self, matrices: Tensor
+    ) -> tuple[Callable[[Tensor], Tensor], Sequence[LoadFactors]]:
+        (heads, outputs, inputs), linear = matrices.shape, self._backend.per_head_linear(matrices)
+        held = self.hold(LoraShape(inputs, (outputs,)), heads)
+        numbers = torch.arange(heads, dtype=torch.int32, device=self._backend.device)
+
+        def per_head_linear(x: Tensor) -> Tensor:
+            y, chosen = linear(x).contiguous(), numbers.repeat(len(x), 1)
+            self.add(
+                held, x.reshape(-1, inputs), y.view(-1, outputs), [0], self.route(chosen, heads)
+            )
+            return y
+
+        return per_head_linear, held.loaders
+
+    def moe(
+        self, spec: MoeSpec, router: Router, mine: range, experts: Iterable[Mlp], shapes: MoeShapes
+    ) -> tuple[Callable[[Tensor, Tensor], Tensor], Sequence[LoadFactors]]:
+        routed = ReferenceLoras(self._backend, self._limits, self._dtype)  # for one expert's rows
+        logits = self.linear(router.weights, shapes.router)
+        loaders: list[LoadFactors] = [logits.load]
+
+        def expert(mlp: Mlp) -> Callable[[Tensor, list[int]], Tensor]:
+            gate_up = routed.gated_linear(mlp.gate, mlp.up, spec.activation, shapes.gate_up)
+            down = routed.linear(mlp.down, shapes.down)
+            loaders.extend([gate_up.load, down.load])
+
+            def run(x: Tensor, rows: list[int]) -> Tensor:
+                routed.begin_step(step_slots[rows], None)
+                return down(gate_up(x))
+
+            return run
+
+        own = dict(zip(mine, map(expert, experts), strict=True))
+        host, step_slots = HostMoe(self._backend, spec, router, logits, own), np.zeros(0, np.int64)
+
+        def moe(x: Tensor, routed_by: Tensor) -> Tensor:
+            nonlocal step_slots
+            step_slots = self._slots[len(x)]
+            return host(x, routed_by)
+
+        return moe, loaders
+
+    def hold(self, shape: LoraShape, count: int = 1) -> HeldFactors:
+        return HeldFactors(shape, self._limits, self._backend.device, self._dtype, count)
+
+    def route(self, chosen: Tensor, count: int) -> Routing:
+        """`chosen` has the matrices of each of the step's rows, out of `count`, or -1."""
+        return Routing(chosen, None)
+
+    def add(
+        self,
+        held: HeldFactors,
+        x: Tensor,
+        y: Tensor,
+        columns: Sequence[int],
+        routing: Routing | None = None,
+    ) -> None:
+        """`columns` has where each module's outputs start in `y`.
+
+        With `routing`, `y` has a row for each choice, and `x` has that or one for each token.
+        """
+        slots = self._slots[len(routing.chosen if routing else x)]
+        if routing and slots.any():
+            chosen = routing.chosen.cpu().numpy()
+            is_adapted = (chosen >= 0) & (slots[:, None] > 0)
+            slots = np.where(
+                is_adapted, (slots[:, None] - 1) * held.count + chosen + 1, 0
+            ).flatten()
         for slot in {*slots.tolist()} - {0}:
             rows = start_upload(torch.from_numpy(np.flatnonzero(slots == slot)), x.device)
-            own = x[rows, : held.shape.inputs].float()
+            own = x[rows // (len(y) // len(x)), : held.shape.inputs].float()
             parts = held.a[slot - 1], held.b[slot - 1].split(held.shape.outputs)
             for module, (a, b) in enumerate(zip(*parts, strict=True)):
                 if held.host_ranks[slot - 1][module]:
@@ -93,8 +192,7 @@ class ReferenceLoras:
         *,
         is_gated: bool,
     ) -> "AdaptedLinear":
-        held = HeldFactors(shape, self._limits, self._backend.device, self._dtype)
-        return AdaptedLinear(self, linear, held, activate, is_gated)
+        return AdaptedLinear(self, linear, self.hold(shape), activate, is_gated)
 
 
 class AdaptedLinear:

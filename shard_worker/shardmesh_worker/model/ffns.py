@@ -1,14 +1,15 @@
 """The feed-forward parts of blocks. Each ends as `LayerReader.last_linear` does."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, Generic, cast
 
 import torch
 from torch import Tensor
 
 from shardmesh_models.specs.ffns import Activation, MlpSpec, MoeSpec
-from shardmesh_worker.backends.interface import Mlp, Router, Rows
+from shardmesh_worker.backends.interface import Mlp, MoeShapes, Router, Rows
+from shardmesh_worker.model.adapters import ModuleSlice, shape_of
 from shardmesh_worker.model.layer_reader import LayerReader
 from shardmesh_worker.weights.matrix import Weights
 
@@ -22,19 +23,7 @@ def mlp(spec: MlpSpec, layer: LayerReader[Rows]) -> Callable[[Rows], Rows]:
 
 class Moe(Generic[Rows]):
     def __init__(self, spec: MoeSpec, layer: LayerReader[Rows]) -> None:
-        def expert(number: int) -> Mlp:
-            neurons = _neurons(layer, "expert_", number)
-            down = layer.reader.linear(layer.piece("expert_down", number), columns=neurons)
-            return Mlp(*_gate_up(layer, neurons, "expert_", number), down)
-
-        def values(role: str, default: float) -> Tensor:
-            return layer.values(role) if layer.has(role) else torch.full((spec.number,), default)
-
-        scales, mine = spec.scale * values("expert_scales", 1.0), spec.experts(layer.shard)
-        router = Router(layer.weights("router"), values("choice_bias", 0.0), scales)
-        self._routed: Callable[[Rows, Rows], Rows] = layer.backend.moe(
-            spec, router, mine, map(expert, mine)
-        )
+        self._routed: Callable[[Rows, Rows], Rows] = _routed(spec, layer)
         if layer.shard.gathers:
             self._routed = _gathering(cast("CpuMoe", self._routed), spec, layer)
         self._latent: list[Callable[[Rows], Rows]] = [
@@ -60,6 +49,30 @@ class Moe(Generic[Rows]):
         return result
 
 
+def _routed(spec: MoeSpec, layer: LayerReader[Rows]) -> Callable[[Rows, Rows], Rows]:
+    def expert(number: int) -> Mlp:
+        neurons = _neurons(layer, "expert_", number)
+        down = layer.reader.linear(layer.piece("expert_down", number), columns=neurons)
+        return Mlp(*_gate_up(layer, neurons, "expert_", number), down)
+
+    def values(role: str, default: float) -> Tensor:
+        return layer.values(role) if layer.has(role) else torch.full((spec.number,), default)
+
+    scales, mine = spec.scale * values("expert_scales", 1.0), spec.experts(layer.shard)
+    router = Router(layer.weights("router"), values("choice_bias", 0.0), scales)
+    if not (adapters := layer.adapters) or not layer.shard.model.lora.experts:
+        return layer.backend.moe(spec, router, mine, map(expert, mine))
+    slices = [[layer.slice_of("router")]]
+    for number in mine:
+        neurons = _neurons(layer, "expert_", number)
+        slices.append([*_gate_up_slices(layer, neurons, "expert_", number)])
+        slices.append([layer.slice_of("expert_down", None, neurons, number)])
+    shapes = MoeShapes(*map(shape_of, slices[:3]))
+    moe, loaders = adapters.loras.moe(spec, router, mine, map(expert, mine), shapes)
+    adapters.add_many(loaders, slices)
+    return moe
+
+
 def _gathering(moe: "CpuMoe", spec: MoeSpec, layer: LayerReader[Any]) -> Callable[[Any, Any], Any]:
     gather = layer.group.gather_columns
     if spec.has_whole_experts(layer.shard):
@@ -72,8 +85,7 @@ def _gathering(moe: "CpuMoe", spec: MoeSpec, layer: LayerReader[Any]) -> Callabl
 def _mlp(layer: LayerReader[Rows], activation: Activation) -> Callable[[Rows], Rows]:
     # Each is packed before the next is read, which keeps the peak of memory low.
     neurons = _neurons(layer)
-    roles = filter(layer.has, ("gate", "up"))
-    slices = (layer.slice_of(role, _rows(layer, neurons, "", role)) for role in roles)
+    slices = _gate_up_slices(layer, neurons)
     gate_up = layer.gated_linear(*_gate_up(layer, neurons), activation, slices)
     down = layer.last_linear("down", neurons)
     return lambda x: down(gate_up(x))
@@ -92,6 +104,14 @@ def _gate_up(
         return layer.reader.linear(piece, _rows(layer, neurons, kind, role))
 
     return read("gate"), read("up") if layer.has(f"{kind}up") else None
+
+
+def _gate_up_slices(
+    layer: LayerReader[Rows], neurons: Tensor | None, kind: str = "", expert: int = 0
+) -> Iterator[ModuleSlice]:
+    for role in ("gate", "up"):
+        if layer.has(kind + role):
+            yield layer.slice_of(kind + role, _rows(layer, neurons, kind, role), None, expert)
 
 
 def _rows(layer: LayerReader[Rows], neurons: Tensor | None, kind: str, role: str) -> Tensor | None:

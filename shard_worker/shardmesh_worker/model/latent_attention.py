@@ -31,12 +31,10 @@ class LatentAttention(Generic[Rows]):
         self._indexer: _Indexer[Rows] | None = _Indexer(layer) if spec.indexer else None
         self._query_rope: Callable[[Rows], Rows] = layer.linear("query_rope")
         self._query: Callable[[Rows], Rows] = layer.linear("query")
-        keys, values = (
-            layer.reader.widened(layer.piece(role)).unflatten(0, (heads, -1))
-            for role in ("key", "value")
+        self._absorb: Callable[[Rows], Rows] = layer.per_head_linear(
+            "key", heads, is_transposed=True
         )
-        self._absorb: Callable[[Rows], Rows] = backend.per_head_linear(keys.mT)
-        self._expand: Callable[[Rows], Rows] = backend.per_head_linear(values)
+        self._expand: Callable[[Rows], Rows] = layer.per_head_linear("value", heads)
         self._out: Callable[[Rows], Rows] = layer.last_linear("attention_out")
 
     def __call__(self, x: Rows, context: ForwardContext[Rows], wanted: Ids | None) -> Rows:

@@ -1,6 +1,7 @@
 """Reads a layer's modules by their roles, and hands them to the back end."""
 
-from collections.abc import Callable, Iterable, Mapping
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Generic
 
@@ -38,7 +39,7 @@ class LayerReader(Generic[Rows]):
         self.places = places
         self._prefix = shard.model.prefix(index)
         self._pieces = layer_pieces(shard, index)
-        self._adapters: Adapters[Rows] | None = (
+        self.adapters: Adapters[Rows] | None = (
             adapters if adapters and adaptable_pieces(shard, index) else None
         )
 
@@ -70,21 +71,34 @@ class LayerReader(Generic[Rows]):
         activation: Activation,
         slices: Iterable[ModuleSlice],
     ) -> Callable[[Rows], Rows]:
-        if not (adapters := self._adapters):
+        if not (adapters := self.adapters):
             return self.backend.gated_linear(gate, up, activation)
         own = [*slices]
         return adapters.add(adapters.loras.gated_linear(gate, up, activation, shape_of(own)), own)
 
+    def per_head_linear(
+        self, role: str, heads: int, *, is_transposed: bool = False
+    ) -> Callable[[Rows], Rows]:
+        """Each head has its own of the module's outputs, or if it is transposed, of its inputs."""
+        matrices = self.reader.widened(self.piece(role)).unflatten(0, (heads, -1))
+        matrices = matrices.mT if is_transposed else matrices
+        if not (adapters := self.adapters):
+            return self.backend.per_head_linear(matrices)
+        linear, loaders = adapters.loras.per_head_linear(matrices)
+        whole = self.slice_of(role)._replace(is_transposed=is_transposed)
+        adapters.add_many(loaders, ([whole._replace(rows=own)] for own in whole.rows.chunk(heads)))
+        return linear
+
     def slice_of(
-        self, role: str, rows: Tensor | None = None, columns: Tensor | None = None
+        self, role: str, rows: Tensor | None = None, columns: Tensor | None = None, expert: int = 0
     ) -> ModuleSlice:
         """`rows` and `columns` are as for `WeightReader.linear`."""
-        piece = self._ordered(role)
+        piece = self._ordered(role, expert)
         inputs = piece.columns or range(piece.shape[1])
         return ModuleSlice(
             piece.module,
-            torch.tensor(piece.rows) if rows is None else rows,
-            torch.arange(inputs.start, inputs.stop) if columns is None else columns,
+            _indices(piece.rows) if rows is None else rows,
+            _indices(inputs) if columns is None else columns,
         )
 
     def last_linear(self, role: str, neurons: Tensor | None = None) -> Callable[[Rows], Rows]:
@@ -126,21 +140,26 @@ class LayerReader(Generic[Rows]):
         return self.backend.head_norm(norms[0][0]._replace(weight=weight))
 
     def _linear(self, weights: Weights, slices: Iterable[ModuleSlice]) -> Callable[[Rows], Rows]:
-        if not (adapters := self._adapters):
+        if not (adapters := self.adapters):
             return self.backend.linear(weights)
         own = [*slices]
         return adapters.add(adapters.loras.linear(weights, shape_of(own)), own)
 
-    def _ordered(self, role: str) -> Piece:
-        piece = self.piece(role)
+    def _ordered(self, role: str, expert: int = 0) -> Piece:
+        piece = self.piece(role, expert)
         if role in ("query", "key") and self.shard.model.family.interleaves_rope:
-            return replace(piece, rows=self._in_halves(torch.tensor(piece.rows)).tolist())
+            return replace(piece, rows=tuple(self._in_halves(torch.tensor(piece.rows)).tolist()))
         return piece
 
     def _in_halves(self, values: Tensor) -> Tensor:
         """Moves each head's even dimensions before its odd ones, as the kernels' rope has them."""
         assert isinstance(self.spec.mixer, AttentionSpec)
         return values.reshape(-1, self.spec.mixer.head_size // 2, 2).mT.flatten()
+
+
+@functools.lru_cache(32)  # thousands of experts have the same
+def _indices(numbers: Sequence[int]) -> Tensor:
+    return torch.tensor(numbers)
 
 
 def plain_norm(backend: Backend[Rows], norm: Norm) -> Callable[[Rows], Rows]:

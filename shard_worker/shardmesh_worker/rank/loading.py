@@ -88,7 +88,7 @@ class Loader:
             if settings.HasField("expert_parallel")
             else None,
             fp8_cache=settings.fp8_cache,
-            lora=LoraLimits(settings.lora_slots, settings.lora_rank),
+            lora=LoraLimits(settings.lora_slots, settings.lora_rank, settings.lora_experts),
         )
         counts = settings.stage_layers or [len(model.layers)]
         layers = stage_layers(model, len(counts), counts)[self._stage.index]

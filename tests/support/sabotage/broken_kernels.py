@@ -18,6 +18,7 @@ KERNELS = {
     "multiply_row": ("row_matmul", "out"),
     "multiply": ("matmul", "out"),
     "widen": ("matmul", "out"),
+    "tile_rows": ("lora", "tiles"),
     "shrink": ("lora", "shrunk"),
     "expand": ("lora", "y"),
     "rotate_and_cache": ("rope", "rows"),

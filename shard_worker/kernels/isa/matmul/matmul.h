@@ -162,7 +162,7 @@ void matmul(ThreadPool& pool, const Matrix& matrix, const float* x, int64_t widt
 }
 
 void matmul_per_head(ThreadPool& pool, const Matrix& matrix, int64_t heads, int64_t outputs,
-                     const float* x, int64_t rows, float* out) {
+                     const float* x, int64_t rows, const LoraRow* loras, float* out) {
   if (!rows) return;
   Bands bands;
   Matrix own = matrix;
@@ -171,7 +171,7 @@ void matmul_per_head(ThreadPool& pool, const Matrix& matrix, int64_t heads, int6
   for (int64_t head = 0; head < heads; ++head) {
     own.panels = panel_start(matrix, head * own.panel_count);
     add_matmul(pool, bands, own, x + head * matrix.inputs, heads * matrix.inputs, rows,
-               {out + head * outputs, heads * outputs});
+               {out + head * outputs, heads * outputs, loras ? loras + head * rows : nullptr});
   }
   bands.run(pool, {matrix.next});
 }

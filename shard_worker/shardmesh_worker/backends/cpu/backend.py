@@ -7,7 +7,6 @@ from pathlib import Path
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from shardmesh_models.sharding import Heads, LatentHeads, StateHeads
@@ -25,11 +24,11 @@ from shardmesh_worker.backends.cpu.caches import (
 )
 from shardmesh_worker.backends.cpu.lora import CpuLoras
 from shardmesh_worker.backends.cpu.moe import CpuMoe
-from shardmesh_worker.backends.cpu.packing import WEIGHT_FORMATS, Pack, floats, pack
+from shardmesh_worker.backends.cpu.packing import WEIGHT_FORMATS, Pack, floats, pack, pack_heads
 from shardmesh_worker.backends.interface import Capabilities, Draw, Floats, Ids, Mlp, Norm, Router
 from shardmesh_worker.kept_weights import KeptWeights
 from shardmesh_worker.sampling.host_sampler import HostSampler
-from shardmesh_worker.weights.matrix import Dense, Weights
+from shardmesh_worker.weights.matrix import Weights
 
 
 class CpuBackend:
@@ -72,8 +71,7 @@ class CpuBackend:
 
     def per_head_linear(self, matrices: Tensor) -> Callable[[Floats], Floats]:
         heads, outputs, _ = matrices.shape
-        padded = F.pad(matrices, (0, 0, 0, -outputs % _kernels.PANEL_PAIR_OUTPUTS))
-        packed = self._pack(Weights(Dense(padded.flatten(0, 1))))
+        packed = pack_heads(self._pack, matrices)
         return functools.partial(self._kernels.matmul_per_head, packed, heads, outputs)
 
     def moe(self, spec: MoeSpec, router: Router, mine: range, experts: Iterable[Mlp]) -> CpuMoe:

@@ -1,16 +1,27 @@
 """LoRA in the CPU kernels, which add it to a matmul's sums before its activation."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 
-from shardmesh_models.specs.ffns import Activation
-from shardmesh_worker._kernels import Kernels, LoraStep, PackedLoras, PackedMatrix
-from shardmesh_worker.backends.cpu.packing import Pack
+from shardmesh_models.specs.ffns import Activation, MoeSpec
+from shardmesh_worker._kernels import Kernels, LoraStack, LoraStep, PackedLoras, PackedMatrix
+from shardmesh_worker.backends.cpu.moe import CpuMoe
+from shardmesh_worker.backends.cpu.packing import Pack, pack_heads
 from shardmesh_worker.backends.cpu.pages import HUGE_PAGE_BYTES, untouched
-from shardmesh_worker.backends.interface import Factors, Floats, LoraShape
+from shardmesh_worker.backends.interface import (
+    Factors,
+    Floats,
+    LoadFactors,
+    LoraShape,
+    Mlp,
+    MoeShapes,
+    Router,
+)
 from shardmesh_worker.weights.matrix import Weights
 
 _LINE_VALUES = 32
@@ -46,19 +57,55 @@ class CpuLoras:
     ) -> "_AdaptedLinear":
         return _AdaptedLinear(self, self._pack(gate, up, activation), shape, is_gated=bool(up))
 
+    def per_head_linear(
+        self, matrices: Tensor
+    ) -> tuple[Callable[[Floats], Floats], Sequence[LoadFactors]]:
+        (heads, outputs, inputs), stack = matrices.shape, LoraStack(len(matrices))
+        packed, shape = pack_heads(self._pack, matrices), LoraShape(inputs, (outputs,))
+        multiply = functools.partial(self.kernels.matmul_per_head, packed, heads, outputs)
+        loaders = [_HeldFactors(self, stack[one], shape, False).load for one in range(heads)]
+        return lambda x: multiply(x, stack, self.steps.get(len(x))), loaders
+
+    def moe(
+        self, spec: MoeSpec, router: Router, mine: range, experts: Iterable[Mlp], shapes: MoeShapes
+    ) -> tuple[CpuMoe, Sequence[LoadFactors]]:
+        each = [shapes.router, *[shapes.gate_up, shapes.down] * len(mine)]
+        moe, stack = (
+            CpuMoe(self.kernels, self._pack, spec, router, mine, experts),
+            LoraStack(len(each)),
+        )
+        moe.adapters = lambda rows: (stack, self.steps.get(rows))
+        return moe, [
+            _HeldFactors(self, stack[number], shape, len(shape.outputs) > 1).load
+            for number, shape in enumerate(each)
+        ]
+
 
 class _AdaptedLinear:
     def __init__(
         self, loras: CpuLoras, matrix: PackedMatrix, shape: LoraShape, *, is_gated: bool
     ) -> None:
         self._loras, self._kernels, self._matrix = loras, loras.kernels, matrix
-        self._shape, self._is_gated = shape, is_gated
         self._packed = PackedLoras()
+        self._held = _HeldFactors(loras, self._packed, shape, is_gated)
 
     def __call__(self, x: Floats, /) -> Floats:
         if step := self._loras.steps.get(len(x)):
             return self._kernels.matmul_with_loras(self._matrix, self._packed, step, x)
         return self._kernels.matmul(self._matrix, x)
+
+    def load(self, slot: int, modules: Sequence[Factors | None]) -> None:
+        self._held.load(slot, modules)
+
+
+class _HeldFactors:
+    """Packs adapters for one matrix."""
+
+    def __init__(
+        self, loras: CpuLoras, packed: PackedLoras, shape: LoraShape, is_gated: bool
+    ) -> None:
+        self._loras, self._kernels, self._packed = loras, loras.kernels, packed
+        self._shape, self._is_gated = shape, is_gated
 
     def load(self, slot: int, modules: Sequence[Factors | None]) -> None:
         if not (given := [one for one in modules if one]):

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable, Iterable, Sequence
 
 from shardmesh_models.specs.ffns import MoeSpec
-from shardmesh_worker._kernels import Kernels, PackedMoe
+from shardmesh_worker._kernels import Kernels, LoraStack, LoraStep, PackedMoe
 from shardmesh_worker.backends.cpu.packing import Pack
 from shardmesh_worker.backends.interface import Floats, Mlp, Router
 
@@ -23,6 +23,11 @@ class CpuMoe:
     ) -> None:
         self._kernels = kernels
         self._first = mine.start
+        # For so many rows: the adapters, and the step if any row has one.
+        self.adapters: Callable[[int], tuple[LoraStack | None, LoraStep | None]] = lambda _: (
+            None,
+            None,
+        )
         self._packed = PackedMoe(
             pack(router.weights),
             router.choice_bias.tolist(),
@@ -42,19 +47,20 @@ class CpuMoe:
     def __call__(
         self, x: Floats, routed_by: Floats, all_neurons: Callable[[Floats], Floats] = lambda x: x
     ) -> Floats:
-        kernels, packed = self._kernels, self._packed
-        routed = kernels.route(packed, routed_by)
-        neurons = all_neurons(kernels.expert_neurons(packed, routed, x))
-        results = kernels.expert_results(packed, routed, neurons)
+        kernels, packed, loras = self._kernels, self._packed, self.adapters(len(x))
+        routed = kernels.route(packed, routed_by, *loras)
+        neurons = all_neurons(kernels.expert_neurons(packed, routed, x, *loras))
+        results = kernels.expert_results(packed, routed, neurons, *loras)
         return kernels.sum_results(routed, self._first and routed.starts[self._first], results)
 
     def of_all_ranks(
         self, gather: Gather, bounds: Sequence[int], x: Floats, routed_by: Floats
     ) -> Floats:
         """The sum over all ranks' whole experts. `bounds` has each rank's first, and the end."""
-        kernels, packed = self._kernels, self._packed
-        routed = kernels.route(packed, routed_by)
-        results = kernels.expert_results(packed, routed, kernels.expert_neurons(packed, routed, x))
+        kernels, packed, loras = self._kernels, self._packed, self.adapters(len(x))
+        routed = kernels.route(packed, routed_by, *loras)
+        neurons = kernels.expert_neurons(packed, routed, x, *loras)
+        results = kernels.expert_results(packed, routed, neurons, *loras)
         starts, width = routed.starts, results.shape[1]
         sizes = [(starts[end] - starts[first]) * width for first, end in itertools.pairwise(bounds)]
         gathered = gather(results.reshape(1, -1), sizes)

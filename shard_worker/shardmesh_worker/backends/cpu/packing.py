@@ -5,10 +5,17 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from shardmesh_worker._kernels import Activation, Kernels, PackedMatrix, WeightType
+from shardmesh_worker._kernels import (
+    PANEL_PAIR_OUTPUTS,
+    Activation,
+    Kernels,
+    PackedMatrix,
+    WeightType,
+)
 from shardmesh_worker.backends.interface import Floats
 from shardmesh_worker.weights.eight_bit import EightBit
 from shardmesh_worker.weights.four_bit import FourBit
@@ -59,3 +66,9 @@ def floats(tensor: Tensor) -> Floats:
 def _field(matrix: Matrix, name: str) -> NDArray[Any] | None:
     tensor = matrix.by_output.get(name)
     return None if tensor is None else np.ascontiguousarray(tensor.numpy())
+
+
+def pack_heads(packer: Pack, matrices: Tensor) -> PackedMatrix:
+    """From [head, output, input], for `matmul_per_head`."""
+    padded = F.pad(matrices, (0, 0, 0, -matrices.shape[1] % PANEL_PAIR_OUTPUTS))
+    return packer(Weights(Dense(padded.flatten(0, 1))))

@@ -47,10 +47,8 @@ def check_kernels(
     for operation, comparison, *layer in dict.fromkeys(_layer_comparisons(shard)):
         check.compare(operation, functools.partial(comparison, backend, *layer))
     for variant in cast(CudaLoras, decoder.adapters.loras).variants if decoder.adapters else ():
-        sizes = shard.model.lora.rank, *variant
-        check.compare(
-            Operation.LORA, functools.partial(layer_comparisons.compare_lora, backend, *sizes)
-        )
+        arguments = backend, shard.model.lora.rank, variant
+        check.compare(Operation.LORA, functools.partial(layer_comparisons.compare_lora, *arguments))
     if shard.is_last and decoder.generates:
         check.compare(
             Operation.SAMPLING,

@@ -15,12 +15,11 @@ from shardmesh_models.specs.attention import Attention
 from shardmesh_worker.backends.cuda.backend import CudaBackend
 from shardmesh_worker.backends.cuda.comparisons import Mismatch, require_close
 from shardmesh_worker.backends.cuda.kernels.lora import TILE_ROWS
-from shardmesh_worker.backends.cuda.lora import CudaLoras
+from shardmesh_worker.backends.cuda.lora import CudaLoras, Variant
 from shardmesh_worker.backends.cuda.operations import noise
 from shardmesh_worker.backends.interface import (
     Backend,
     Factors,
-    LoraShape,
     Recurrence,
     Span,
     StateSpan,
@@ -118,31 +117,32 @@ def compare_attention(
             require_close(ours(0, mine, sinks), reference(0, theirs, sinks), backend.dtype, what)
 
 
-def compare_lora(
-    backend: CudaBackend,
-    rank: int,
-    shape: LoraShape,
-    x_width: int,
-    y_width: int,
-    columns: tuple[int, ...],
-) -> None:
+def compare_lora(backend: CudaBackend, rank: int, variant: Variant) -> None:
     """Rows of two adapters and of none. The second has a low rank, and only the last module."""
     limits, seeds = LoraLimits(2, rank), itertools.count()
+    shape, columns, count = variant.shape, variant.columns, 2 if variant.chosen else 1
 
     def factors(outputs: int, rank: int) -> Factors:
         a, b = (noise(*one, seed=next(seeds)) for one in ((rank, shape.inputs), (outputs, rank)))
         return Factors(a, b, (rank * shape.inputs) ** -0.5)
 
-    held = HeldFactors(shape, limits, backend.device, backend.dtype)
-    held.load(1, [factors(outputs, rank) for outputs in shape.outputs])
-    held.load(2, [*[None] * (len(columns) - 1), factors(shape.outputs[-1], 1)])
-    slots = np.array([2, 0, *[1] * (TILE_ROWS + 1), 2])
-    x, y = (backend.from_tensor(noise(len(slots), width)) for width in (x_width, y_width))
+    held = HeldFactors(shape, limits, backend.device, backend.dtype, count)
+    for load in held.loaders:
+        load(1, [factors(outputs, rank) for outputs in shape.outputs])
+        load(2, [*[None] * (len(columns) - 1), factors(shape.outputs[-1], 1)])
+    slots, each = np.array([2, 0, *[1] * (TILE_ROWS + 1), 2]), max(variant.chosen, 1)
+    rows = len(slots) * each
+    x = backend.from_tensor(noise(rows // variant.uses, variant.x_width))
+    y = noise(rows, variant.y_width).to(backend.device, variant.y_dtype)
+    # Most of a token's choices are another rank's. The first and the last are not.
+    chosen = torch.full((len(slots), each), -1, dtype=torch.int32)
+    chosen[:, -1], chosen[:, 0] = 0, 1
     ours = CudaLoras(backend, limits, backend.dtype, backend.operations, backend.gpu, len(slots))
     expected = y.to(torch.float32, copy=True)
     for loras, out in ((ours, y), (ReferenceLoras(backend, limits, backend.dtype), expected)):
         loras.begin_step(slots, None)
-        loras.add(held, x, out, columns)
+        routing = loras.route(chosen.to(backend.device), count) if variant.chosen else None
+        loras.add(held, x, out, columns, routing)
     require_close(y, expected, backend.dtype, "results")
 
 

@@ -15,12 +15,13 @@ from shardmesh_models.specs.ffns import MoeSpec
 from shardmesh_worker.backends.cuda.gpu import GpuProperties
 from shardmesh_worker.backends.cuda.kernels import routing as kernels
 from shardmesh_worker.backends.cuda.kernels.launching import launch
-from shardmesh_worker.backends.cuda.linear import CudaLinear, reference_activated
+from shardmesh_worker.backends.cuda.linear import CudaLinear, activation_of, reference_activated
 from shardmesh_worker.backends.cuda.matmul import Gate, Matmul
 from shardmesh_worker.backends.cuda.operations import Operation, Operations, noise
 from shardmesh_worker.backends.cuda.packed import PackedMatrices
 from shardmesh_worker.backends.interface import Mlp, Router
 from shardmesh_worker.backends.moe import choose_experts
+from shardmesh_worker.backends.reference_lora import HeldFactors, ReferenceLoras
 from shardmesh_worker.weights.matrix import stacked
 
 _SUM_BLOCK = _SORT_BLOCK = 1024
@@ -42,8 +43,10 @@ class Moe:
         router: Router,
         mine: range,
         experts: Iterable[Mlp],
+        adapters: tuple[ReferenceLoras, HeldFactors, HeldFactors, HeldFactors] | None = None,
     ) -> None:
-        self._spec, self._mine = spec, mine
+        """`adapters` has the factors for the router, for gate and up, and for down."""
+        self._spec, self._mine, self._adapters = spec, mine, adapters
         # In 16 bits, many experts' logits would be equal.
         (matrix := PackedMatrices(device, torch.float32)).set(0, router.weights)
         single_rows = min(_ROUTER_SINGLE_ROWS, gpu.multiprocessors)
@@ -54,7 +57,9 @@ class Moe:
             gate_ups.set(number, stacked([gate, up] if up else [gate]))
             downs.set(number, down)
         activation = Gate(spec.activation, up is not None)
-        self._gate_up = _Experts(operations, gpu, gate_ups, activation, spec.number)
+        self._activate = activation_of(operations, activation)  # after an adapter's share
+        fused = Gate() if adapters else activation
+        self._gate_up = _Experts(operations, gpu, gate_ups, fused, spec.number)
         self._down = _Experts(operations, gpu, downs, Gate(), spec.number)
         self._unsorted_rows = max(spec.chosen, spec.number // _EXPERTS_PER_UNSORTED_ROW)
         self._unsorted_rows *= self._gate_up.takes_single_rows and self._down.takes_single_rows
@@ -69,13 +74,25 @@ class Moe:
 
     def __call__(self, x: Tensor, routed_by: Tensor) -> Tensor:
         chosen = x.new_empty((len(x), self._spec.chosen), dtype=torch.int32)
-        weights, routing = self._choose(self._logits(routed_by), chosen), [chosen]
+        logits = self._logits(routed_by)
+        if self._adapters:
+            self._adapters[0].add(self._adapters[1], routed_by.contiguous(), logits, [0])
+        weights, routing = self._choose(logits, chosen), [chosen]
         # The kernel check sees only one token, and must meet the sort too.
         if chosen.numel() > self._unsorted_rows or self._operations.before_call:
             starts = chosen.new_empty(len(self._mine) + 1)
             routing += [starts, self._sort(chosen, starts)]
-        neurons = self._gate_up(x.contiguous(), *routing)
-        return self._sum(self._down(neurons, *routing), chosen, weights)
+        return self._sum(self._results(x.contiguous(), routing), chosen, weights)
+
+    def _results(self, x: Tensor, routing: list[Tensor]) -> Tensor:
+        if not self._adapters:
+            return self._down(self._gate_up(x, *routing), *routing)
+        loras, _, gate_ups, downs = self._adapters
+        tiled, widths = loras.route(routing[0], len(self._mine)), gate_ups.shape.outputs
+        loras.add(gate_ups, x, both := self._gate_up(x, *routing), [0, *widths[:-1]], tiled)
+        neurons = self._activate(both)
+        loras.add(downs, neurons, results := self._down(neurons, *routing), [0], tiled)
+        return results
 
     def _launch_choice(self, logits: Tensor, chosen: Tensor) -> Tensor:
         spec, weights = self._spec, torch.empty_like(chosen, dtype=torch.float32)

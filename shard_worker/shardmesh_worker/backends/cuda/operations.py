@@ -18,7 +18,7 @@ class Operation(enum.Enum):
     ACTIVATION = "the activation", ("gate",)
     MATMUL = "linear layers", ("multiply_row", "multiply", "widen")
     MOE_MATMUL = "MoE matmuls", ("multiply_row", "multiply")
-    LORA = "LoRA adapters", ("shrink", "expand")
+    LORA = "LoRA adapters", ("tile_rows", "shrink", "expand")
     ROUTING = "the routing to experts", ("route", "sort_rows", "sum_experts")
     ATTENTION = (
         "attention",
