@@ -10,15 +10,17 @@ import signal
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 from benchmarks.gpu.checkout import ROOT, environment
-from benchmarks.gpu.checks import CHECKS, CHECKS_ALONE, pytest_arguments
+from benchmarks.gpu.checks import CHECKS, CHECKS_ALONE, PROCESSES, pytest_arguments
 from benchmarks.gpu.report import Report, describe
 from benchmarks.gpu.stages import Phase, Stages
 
-# A GPU may be at hand for only ten minutes. The interpreter is slow, and has no such limit.
-_MINUTES = {"cuda": 9.5, "cpu": 30}
+PARTS = "speed", "checks", "two-ranks"
+# For each part. The interpreter is slow, and nobody pays for its time.
+_MINUTES = {"cuda": 8, "cpu": 15}
 _PROBE_SECONDS = 120
 _PROBE = """
 import sys, torch, transformers, triton, grpc, pytest, shardmesh_cli.main
@@ -32,18 +34,26 @@ _NEEDS = (
 )
 
 
-def plan(only: str | None, report: Report) -> list[Phase]:
+def plan(parts: Sequence[str], report: Report, *, on_gpu: bool) -> list[Phase]:
     """Speed comes first, with the GPU to itself: no other machine can stand in for that."""
 
     def checks(tests: dict[str, list[str]]) -> dict[str, list[str]]:
-        return {name: pytest_arguments(*selection) for name, selection in tests.items()}
+        stages = {}
+        for name, selection in tests.items():
+            count = PROCESSES.get(name, 1) if on_gpu else 1
+            for number in range(count):
+                label = f"{name} {number + 1}" if count > 1 else name
+                stages[label] = pytest_arguments(
+                    *selection, f"--every={count}", f"--first={number}"
+                )
+        return stages
 
-    speed = [Phase({"speed": ["-m", "benchmarks.gpu.speed", str(report.file)]}, 0.55)]
-    rest = [
-        Phase(checks(CHECKS), 0.27, at_once=len(os.sched_getaffinity(0))),
-        Phase(checks(CHECKS_ALONE), 0.18),
-    ]
-    return {None: speed + rest, "speed": speed, "checks": rest}[only]
+    phases = {
+        "speed": Phase({"speed": ["-m", "benchmarks.gpu.speed", str(report.file)]}),
+        "checks": Phase(checks(CHECKS), at_once=len(os.sched_getaffinity(0))),
+        "two-ranks": Phase(checks(CHECKS_ALONE)),
+    }
+    return [phases[part] for part in PARTS if part in parts]
 
 
 def _options() -> argparse.Namespace:
@@ -54,8 +64,10 @@ def _options() -> argparse.Namespace:
         default="cuda",
         help="cpu runs tiny sizes under Triton's interpreter",
     )
-    parser.add_argument("--only", choices=["checks", "speed"])
-    parser.add_argument("--minutes", type=float, help=f"for all, {_MINUTES['cuda']} on a GPU")
+    parser.add_argument("--only", choices=PARTS, nargs="+", default=PARTS)
+    parser.add_argument(
+        "--minutes", type=float, help=f"for all, by default {_MINUTES['cuda']} for each part"
+    )
     parser.add_argument(
         "--out",
         type=Path,
@@ -82,11 +94,13 @@ def _print_summary(report: Report) -> None:
 
 def main() -> int:
     options = _options()
-    deadline = time.monotonic() + 60 * (options.minutes or _MINUTES[options.device])
+    deadline = time.monotonic() + 60 * (
+        options.minutes or _MINUTES[options.device] * len({*options.only})
+    )
     out = options.out.resolve()  # stages run in another folder
     out.mkdir(parents=True, exist_ok=True)
     report = Report(out / "report.json")
-    phases = plan(options.only, report)
+    phases = plan(options.only, report, on_gpu=options.device == "cuda")
     report.begin(["imports", *(name for phase in phases for name in phase.stages)])
 
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
@@ -98,7 +112,7 @@ def main() -> int:
             env |= {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
         (logs := Path(scratch, "logs")).mkdir()
         stages = Stages(report, out / "logs.tar.gz", logs, env)
-        probe = Phase({"imports": ["-c", _PROBE, options.device]}, 1)
+        probe = Phase({"imports": ["-c", _PROBE, options.device]})
         stages.run([probe], min(_PROBE_SECONDS, deadline - time.monotonic()))
         if report.read()["stages"]["imports"]["outcome"] == "FAILED":
             sys.exit(_NEEDS)

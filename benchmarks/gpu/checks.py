@@ -10,8 +10,17 @@ CHECKS = {
     "adapters and encoders": ["test_adapters_and_encoders.py"],
     "families": ["test_families.py"],
     "attention kernels": ["test_attention.py", "test_latent_attention.py"],
+    "tuning": ["test_tuning.py"],
     "sampling kernels": ["test_sampling.py"],
     "row kernels": ["test_rows.py", "test_matmul.py", "test_recurrence.py"],
+}
+# On a GPU these mostly wait for Triton's compiler, so their tests are dealt to so many processes.
+PROCESSES = {
+    "the check at warm-up": 4,
+    "graphs against eager": 2,
+    "speculation": 2,
+    "families": 2,
+    "attention kernels": 2,
 }
 # Ranks that share a GPU take turns on it for each all-reduce, and every other process adds a turn.
 CHECKS_ALONE = {

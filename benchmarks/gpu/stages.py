@@ -13,7 +13,6 @@ _PACK_SECONDS = 2
 
 class Phase(NamedTuple):
     stages: dict[str, list[str]]  # Python's arguments, by the stage's name
-    share: float  # of the time. It also gets what earlier phases leave.
     at_once: int = 1
 
 
@@ -28,10 +27,12 @@ class Stages:
         self._next_packing = 0.0
 
     def run(self, phases: list[Phase], seconds: float) -> None:
-        """Stages have ended within `seconds`, or a moment later if one has to be killed."""
-        deadline, shares = time.monotonic(), sum(phase.share for phase in phases)
+        """Stages have ended within `seconds`, or a moment later if one has to be killed.
+
+        Each phase has an equal share, and what earlier ones leave.
+        """
+        deadline, own = time.monotonic(), seconds / len(phases)
         for phase in phases:
-            own = seconds * phase.share / shares
             deadline += own
             to_stop = min(_STOP_SECONDS, own / 4)
             try:

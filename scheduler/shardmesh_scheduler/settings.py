@@ -104,6 +104,8 @@ class EngineSettings:
     """fp8 halves the KV cache's memory, and costs some accuracy. auto has 16 bits."""
     gpu_memory_utilization: float = 0.9
     """The share of a GPU's memory that its rank may take."""
+    disable_custom_all_reduce: bool = False
+    """Leave small all-reduces over NVLink to NCCL too, instead of symmetric memory."""
     enforce_eager: bool = False
     """Capture no CUDA graphs. Decoding is then slower."""
     distributed_timeout_seconds: int | None = None

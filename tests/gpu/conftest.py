@@ -15,11 +15,18 @@ if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
 
 
-def pytest_collection_modifyitems(items):
+def pytest_addoption(parser):
+    parser.addoption("--every", type=int, default=1, help="run one test in so many")
+    parser.addoption("--first", type=int, default=0, help="starting with this one")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
     from tests.gpu.device import FULL_SIZE, ON_GPU
 
     for marker, can_run in [("hardware", ON_GPU), ("full_size", FULL_SIZE)]:
         items[:] = [item for item in items if can_run or not item.get_closest_marker(marker)]
+    items[:] = items[config.option.first :: config.option.every]
 
 
 @pytest.fixture(autouse=True)

@@ -160,7 +160,7 @@ def test_with_no_kernel_that_launches_the_model_still_matches_transformers(
         with torch.inference_mode():
             ours = log_probabilities(decoder)
         assert_like_transformers(their_folder, ours, PROMISED)
-    assert replaced == set(Operation) - {Operation.ACTIVATION}  # the reference matmul includes it
+    assert replaced == set(Operation)
 
 
 def test_one_nan_is_enough(model, monkeypatch):

@@ -1,6 +1,9 @@
 """Two uneven shards: over NCCL, with the all-reduces inside the graphs, or over gloo on the CPU."""
 
 import contextlib
+import os
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -45,6 +48,18 @@ def test_a_pipeline_takes_images(tmp_path):
     images.assert_sees_like_transformers(model, chat, reply, PROMISED)
 
 
+@pytest.mark.hardware
+def test_symmetric_memory_sums_inside_a_graph(tmp_path):
+    def start(rank):
+        own = {"CUDA_VISIBLE_DEVICES": VISIBLE_GPUS[0], "NCCL_HOSTID": str(rank)}
+        command = sys.executable, "-m", "tests.gpu.symmetric_rank", str(rank), tmp_path / "store"
+        env = os.environ | own | {"NCCL_SOCKET_IFNAME": "lo"}
+        return subprocess.run(command, env=env, timeout=120).returncode
+
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(start, range(2))) == [0, 0]
+
+
 @pytest.fixture(scope="module")
 def mesh(tied_model):
     with two_ranks(tied_model, "-tp=2", "--speculative-method=ngram") as running:
@@ -62,7 +77,8 @@ def test_two_ranks_match_transformers(mesh, tied_model):
             tied_model, prompt, reply.choices[0].prompt_logprobs, PROMISED
         )
     status = mesh.status()
-    assert [rank.transport for rank in status.groups[0].ranks] == ["nccl" if ON_GPU else "gloo"] * 2
+    transports = {rank.transport for rank in status.groups[0].ranks}
+    assert transports in ([{"nccl"}, {"nccl+nvlink"}] if ON_GPU else [{"gloo"}])
     assert status.groups[0].epoch == 1  # so graphs were not given up
     assert list(status.diagnoses) == []
 

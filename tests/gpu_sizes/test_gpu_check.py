@@ -10,7 +10,7 @@ import tarfile
 import psutil
 import pytest
 
-from benchmarks.gpu.__main__ import plan
+from benchmarks.gpu.__main__ import PARTS, plan
 from benchmarks.gpu.checkout import ROOT
 from benchmarks.gpu.checks import CHECKS, CHECKS_ALONE
 from benchmarks.gpu.report import Report
@@ -22,8 +22,8 @@ import json, sys
 from benchmarks.gpu import __main__ as command
 phases = json.loads(sys.argv.pop(1))
 command._PROBE = ""
-command.plan = lambda only, report: [
-    command.Phase({name: ["-c", code, str(report.file)] for name, code in stages.items()}, 1, 2)
+command.plan = lambda parts, report, on_gpu: [
+    command.Phase({name: ["-c", code, str(report.file)] for name, code in stages.items()}, 2)
     for stages in phases
 ]
 sys.exit(command.main())
@@ -59,10 +59,23 @@ def logs_in(out):
 
 
 def test_speed_comes_first_and_two_ranks_run_alone(tmp_path):
-    phases = plan(None, Report(tmp_path))
+    phases = plan(PARTS, Report(tmp_path), on_gpu=False)
     assert [list(phase.stages) for phase in phases] == [["speed"], list(CHECKS), list(CHECKS_ALONE)]
     assert ("two ranks" in phases[2].stages, phases[2].at_once) == (True, 1)
-    assert plan("speed", Report(tmp_path)) + plan("checks", Report(tmp_path)) == phases
+    assert [plan([part], Report(tmp_path), on_gpu=False)[0] for part in PARTS] == phases
+
+
+def test_on_a_gpu_the_processes_of_a_check_share_its_tests(tmp_path):
+    def collected(arguments):
+        command = [sys.executable, *arguments, "--collect-only", "-qq"]
+        lines = subprocess.check_output(command, cwd=ROOT, text=True, timeout=4 * PATIENCE)
+        return [line for line in lines.splitlines() if "::" in line]
+
+    whole, dealt = (
+        plan(["checks"], Report(tmp_path), on_gpu=one)[0].stages for one in (False, True)
+    )
+    first, second = (collected(dealt[f"families {number}"]) for number in (1, 2))
+    assert first and second and sorted(first + second) == sorted(collected(whole["families"]))
 
 
 def test_every_file_of_gpu_tests_is_a_check():

@@ -112,7 +112,7 @@ def test_flags_beat_the_environment_which_beats_the_file(untied_model, tied_mode
     lines += [f"chat-template: {template}", f"tokenizer: {tied_model}"]
     config.write_bytes("\r\n".join(lines).encode("utf-8-sig"))
     variables = {"SHARDMESH_SERVED_MODEL_NAME": "variable", "SHARDMESH_MAX_MODEL_LEN": "40"}
-    flags = ["--config", config, "--max_model_len", 30, "--disable-custom-all-reduce"]
+    flags = ["--config", config, "--max_model_len", 30, "--disable-chunked-mm-input"]
 
     with serving(f"--model={untied_model}", *flags, env=variables) as mesh:
         info, chat = mesh.client.model_info(), [{"role": "user", "content": "fox"}]

@@ -1002,6 +1002,7 @@ class Assignment(_message.Message):
     MEASURE_FIELD_NUMBER: _builtins.int
     CONNECT_SECONDS_FIELD_NUMBER: _builtins.int
     CPU_INDEX_FIELD_NUMBER: _builtins.int
+    SYMMETRIC_MEMORY_FIELD_NUMBER: _builtins.int
     group_id: _builtins.str
     """The group's name."""
     epoch: _builtins.int
@@ -1026,6 +1027,8 @@ class Assignment(_message.Message):
     """How long connecting and the trial may go without progress. 0 leaves that to the agent."""
     cpu_index: _builtins.int
     """Its place among the ranks that share processors, from 0."""
+    symmetric_memory: _builtins.bool
+    """NVLink joins the GPUs of its stage, so small all-reduces may go through symmetric memory."""
     @_builtins.property
     def settings(self) -> Global___RankSettings:
         """The operator's settings."""
@@ -1051,10 +1054,11 @@ class Assignment(_message.Message):
         measure: _builtins.bool = ...,
         connect_seconds: _builtins.int = ...,
         cpu_index: _builtins.int = ...,
+        symmetric_memory: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["settings", b"settings"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["config_json", b"config_json", "connect_seconds", b"connect_seconds", "cpu_index", b"cpu_index", "cpu_sharers", b"cpu_sharers", "environment", b"environment", "epoch", b"epoch", "group_id", b"group_id", "ip", b"ip", "measure", b"measure", "rank", b"rank", "rendezvous", b"rendezvous", "settings", b"settings", "single_host", b"single_host", "size", b"size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["config_json", b"config_json", "connect_seconds", b"connect_seconds", "cpu_index", b"cpu_index", "cpu_sharers", b"cpu_sharers", "environment", b"environment", "epoch", b"epoch", "group_id", b"group_id", "ip", b"ip", "measure", b"measure", "rank", b"rank", "rendezvous", b"rendezvous", "settings", b"settings", "single_host", b"single_host", "size", b"size", "symmetric_memory", b"symmetric_memory"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

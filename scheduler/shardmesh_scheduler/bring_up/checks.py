@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 
 from shardmesh_common.tasks import together
 from shardmesh_common.wording import listed
@@ -12,7 +13,10 @@ from shardmesh_scheduler.bring_up import devices, skew
 from shardmesh_scheduler.bring_up.fault import Failed, Fault, require_none
 from shardmesh_scheduler.bring_up.group_members import GroupMembers, RankFailed, Stage
 from shardmesh_scheduler.bring_up.network import probing
-from shardmesh_scheduler.bring_up.network.nccl_settings import WorkaroundSearch
+from shardmesh_scheduler.bring_up.network.nccl_settings import (
+    WorkaroundSearch,
+    are_joined_by_nvlink,
+)
 from shardmesh_scheduler.membership.members import Agent, DeviceSlot
 
 _log = logging.getLogger(__name__)
@@ -26,11 +30,13 @@ class Checks:
         self.endpoints: dict[Agent, probing.Endpoint] = {}
         self.workaround: Fault | None = None  # being tried, or in force
         self.waiting: Fault | None = None  # while a trial takes long
+        self.nccl_only: Fault | None = None  # once a trial of symmetric memory has failed
         self._members = members
         self._connect_seconds = connect_seconds or (
             GPU_CONNECT_SECONDS if members.kind == "cuda" else 0
         )
         self._workarounds = WorkaroundSearch(members.slots)
+        self._tries_symmetric_memory = False
 
     async def compare(self) -> None:
         members = self._members
@@ -65,10 +71,13 @@ class Checks:
             try:
                 await self._try(template)
             except RankFailed as failed:
-                if not failed.faults[0].code.startswith("collective-"):
+                if self._tries_symmetric_memory and "trial" in failed.phases:
+                    self.nccl_only = fault = _without_symmetric_memory(failed.faults[0])
+                elif not failed.faults[0].code.startswith("collective-"):
                     raise
-                self.workaround = None
-                self.workaround = fault = self._workarounds.after_failure(failed.faults[0])
+                else:
+                    self.workaround = None
+                    self.workaround = fault = self._workarounds.after_failure(failed.faults[0])
                 members.end_attempt([fault])
                 members.renew()
                 members.roster.announce()
@@ -112,7 +121,7 @@ class Checks:
 
     async def _assign(self, template: Callable[[DeviceSlot], pb.Assignment]) -> None:
         members = self._members
-        first = members.ranks[0]
+        first, self._tries_symmetric_memory = members.ranks[0], False
         for number, slot in enumerate(members.slots):
             assignment = template(slot)
             assignment.group_id, assignment.epoch = members.id, members.epoch
@@ -121,6 +130,9 @@ class Checks:
             width = assignment.size // (len(assignment.settings.stage_layers) or 1)
             stage = members.slots[number // width * width :][:width]
             assignment.single_host = len({other.host for other in stage}) == 1
+            is_trusted = not self.nccl_only and not self._workarounds.current
+            assignment.symmetric_memory &= is_trusted and are_joined_by_nvlink(stage)
+            self._tries_symmetric_memory |= assignment.symmetric_memory
             if endpoint := self.endpoints.get(slot.agent):
                 assignment.ip, assignment.rendezvous = endpoint.interface.ip, first.rendezvous
                 assignment.environment.update(self._environment(slot))
@@ -143,6 +155,15 @@ class Checks:
             "which --distributed-timeout-seconds changes.",
         )
         members.roster.announce()
+
+
+def _without_symmetric_memory(fault: Fault) -> Fault:
+    return replace(
+        fault,
+        message=f"{fault.message} New ranks leave all all-reduces to NCCL, which is slower.",
+        fix="Update the driver and restart the scheduler, or pass --disable-custom-all-reduce.",
+        is_final=False,
+    )
 
 
 async def refresh_facts(agent: Agent) -> None:

@@ -106,7 +106,7 @@ class GroupLifecycle:
     def notes(self) -> list[Fault]:
         """What it waits for or works around."""
         checks, members = self.checks, self.members
-        notes = [checks.waiting, None if self.faults else checks.workaround]
+        notes = [checks.waiting, None if self.faults else checks.workaround, checks.nccl_only]
         for slot in members.slots:
             for one in slot.rank.ready.diagnoses if slot.rank.ready else ():
                 message = f"{slot.rank.name} on {slot.host}: {one.message}"
@@ -351,6 +351,7 @@ class GroupLifecycle:
             else 0,  # its worker may just have left
             config_json=state.model.source.config_json,
             settings=settings,
+            symmetric_memory=not state.settings.disable_custom_all_reduce,
         )
 
 

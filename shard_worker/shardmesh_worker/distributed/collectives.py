@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any, Protocol
 
@@ -60,6 +60,7 @@ class TorchGroup:
     ) -> None:
         self.rank, self.size = place.rank, place.size
         self.transport = "gloo" if device.type == "cpu" else "nccl"
+        self.small_all_reduce: Callable[[Tensor], bool] = lambda _: False  # if it has done it
         self._progress = progress
         self._stopwatch = stopwatch
         timeout = library_timeout(place.connect_seconds)
@@ -77,11 +78,17 @@ class TorchGroup:
                 device_id=device,
             )
 
+    @property
+    def nccl_name(self) -> Any:
+        group: Any = self._nccl or dist.group.WORLD
+        return group.group_name
+
     def all_reduce(self, x: Tensor | Floats) -> None:
         total = torch.as_tensor(x)
-        if self.transport == "nccl":
+        if self.transport != "gloo":
             with self._stopwatch:
-                dist.all_reduce(total, group=self._nccl)
+                if not self.small_all_reduce(total):
+                    dist.all_reduce(total, group=self._nccl)
             return
         # The order of gloo's own sum depends on the size, so on the batch.
         first, *others = self.all_gather(total)

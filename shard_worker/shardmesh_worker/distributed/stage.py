@@ -23,8 +23,11 @@ class Stage:
         self.is_last = self.index == self.everyone.size // group.size - 1
         # One rank samples, so that ranks cannot disagree.
         self.samples = self.is_last and group.rank == 0
-        self.transport = (group if group.size > 1 else self.everyone).transport
         self._pipeline = pipeline
+
+    @property
+    def transport(self) -> str:
+        return (self.group if self.group.size > 1 else self.everyone).transport
 
     def send(self, rows: Tensor) -> None:
         """Returns while they are still on their way."""

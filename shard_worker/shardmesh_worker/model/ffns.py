@@ -58,19 +58,22 @@ def _routed(spec: MoeSpec, layer: LayerReader[Rows]) -> Callable[[Rows, Rows], R
     def values(role: str, default: float) -> Tensor:
         return layer.values(role) if layer.has(role) else torch.full((spec.number,), default)
 
-    scales, mine = spec.scale * values("expert_scales", 1.0), spec.experts(layer.shard)
+    scales = spec.scale * values("expert_scales", 1.0)
+    mine: range = spec.experts(layer.shard)
     router = Router(layer.weights("router"), values("choice_bias", 0.0), scales)
     if not (adapters := layer.adapters) or not layer.shard.model.lora.experts:
         return layer.backend.moe(spec, router, mine, map(expert, mine))
-    slices = [[layer.slice_of("router")]]
-    for number in mine:
-        neurons = _neurons(layer, "expert_", number)
-        slices.append([*_gate_up_slices(layer, neurons, "expert_", number)])
-        slices.append([layer.slice_of("expert_down", None, neurons, number)])
+    slices = [[layer.slice_of("router")], *(one for n in mine for one in _expert_slices(layer, n))]
     shapes = MoeShapes(*map(shape_of, slices[:3]))
     moe, loaders = adapters.loras.moe(spec, router, mine, map(expert, mine), shapes)
     adapters.add_many(loaders, slices)
     return moe
+
+
+def _expert_slices(layer: LayerReader[Rows], number: int) -> list[list[ModuleSlice]]:
+    neurons: Tensor | None = _neurons(layer, "expert_", number)
+    gate_up = [*_gate_up_slices(layer, neurons, "expert_", number)]
+    return [gate_up, [layer.slice_of("expert_down", None, neurons, number)]]
 
 
 def _gathering(moe: "CpuMoe", spec: MoeSpec, layer: LayerReader[Any]) -> Callable[[Any, Any], Any]:

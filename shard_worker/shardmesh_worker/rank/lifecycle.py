@@ -15,6 +15,7 @@ from shardmesh_worker.distributed.collectives import SingleRank, TorchGroup
 from shardmesh_worker.distributed.rendezvous import open_store
 from shardmesh_worker.distributed.stage import Stage
 from shardmesh_worker.distributed.stopwatch import Stopwatch
+from shardmesh_worker.distributed.symmetric_memory import try_symmetric_memory
 from shardmesh_worker.kept_weights import KeptWeights
 from shardmesh_worker.progress import Activity, Progress
 from shardmesh_worker.rank import gpu_access
@@ -48,6 +49,9 @@ def run_rank(spec: RankSpec, progress: Progress, link: SchedulerLink, retained: 
     link.send(phase=pb.Phase(name="trial"))
     with progress.counting_as(Activity.CONNECTING):
         trial.verify(stage, device, progress)
+        if place.symmetric_memory and isinstance(stage.group, TorchGroup):
+            retained.is_last_epoch = True
+            try_symmetric_memory(stage.group, device)
         figures = {}
         if place.measure and place.size > 1:
             figures = trial.measure(stage.group, device)

@@ -19,7 +19,6 @@ from shardmesh_worker.backends.staging import StepLimits
 from shardmesh_worker.distributed.stage import Stage
 from shardmesh_worker.model.decoder import Decoder, Model
 from shardmesh_worker.progress import Activity, Progress
-from shardmesh_worker.rank.gpu_access import warn_without_tensor_cores
 from shardmesh_worker.rank.gpu_memory import GpuMemory
 from shardmesh_worker.rank.kv_budget import CacheSize, cache_size
 from shardmesh_worker.rank.link import SchedulerLink
@@ -149,14 +148,17 @@ class Preparation:
         return cache_size(self._layout, block_bytes, state_bytes, settings, room, sharers)
 
     def _check_kernels(self, loaded: Loaded) -> list[Diagnosis]:
-        from shardmesh_worker.backends.cuda.kernel_check import agree_on_replacements, check_kernels
+        from shardmesh_worker.rank.kernel_setup import set_up_kernels  # it needs Triton
 
         self._link.send(phase=pb.Phase(name="warming"))
-        warn_without_tensor_cores(self._device)
-        started, backend = time.monotonic(), cast("CudaBackend", loaded.model.backend)
-        diagnoses = check_kernels(cast(Decoder[Any], loaded.model), backend, self._progress)
-        _log.info("%s checked its kernels in %.1f s", self._name, time.monotonic() - started)
-        self._fits_graphs = agree_on_replacements(backend, self._stage)
+        decoder, backend = (
+            cast(Decoder[Any], loaded.model),
+            cast("CudaBackend", loaded.model.backend),
+        )
+        is_eager = self._place.settings.enforce_eager
+        diagnoses, self._fits_graphs = set_up_kernels(
+            self._name, decoder, self._stage, self._progress, is_eager=is_eager
+        )
         if self._place.settings.draft_tokens and not self._fits_graphs:
             _log.warning("%s serves without speculation, which needs its kernels.", self._name)
         if Operation.ATTENTION not in backend.operations.replaced:

@@ -46,6 +46,8 @@ class Retained:
     loaded: "Loaded | None" = None
     memory: GpuMemory | None = None
     environment: dict[str, str] = field(default_factory=dict)  # that NCCL has read
+    # torch counts a process's rendezvous for symmetric memory, so a new peer could not meet it.
+    is_last_epoch: bool = False
 
 
 def release_memory() -> None:

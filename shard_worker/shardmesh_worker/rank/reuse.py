@@ -37,7 +37,7 @@ class ReusedProcess:
             except Exception:
                 if not self._is_ending.is_set():  # or the abort has caused it
                     raise
-            if not self._progress.has_served:
+            if not self._progress.has_served or retained.is_last_epoch:
                 return
             group.attach(SingleRank())
             release_memory()  # NCCL's abort waits for the graphs that hold its collectives

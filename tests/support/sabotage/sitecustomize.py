@@ -63,6 +63,8 @@ def fake_nvml():
     pynvml.nvmlDeviceGetComputeRunningProcesses = lambda gpu: [
         SimpleNamespace(pid=pid, usedGpuMemory=None) for pid in gpu["holders"]
     ]
+    if "nvlink" in orders():
+        pynvml.nvmlDeviceGetP2PStatus = lambda *_: pynvml.NVML_P2P_STATUS_OK
     real = devices.torch_versions
     devices.torch_versions = lambda: real() | {"cuda": "13.0"}
 
@@ -102,6 +104,23 @@ def sabotage_rank():
     from shardmesh_worker.rank.preparation import Preparation
 
     run_rank, connect, prepare = lifecycle.run_rank, lifecycle._connect, Preparation.run
+
+    def one_shot(group, _):
+        """For symmetric memory, which CPUs lack."""
+
+        def all_reduce(x):
+            if (fault := orders()["nvlink"]) == "stall":
+                stand_still()
+            x.copy_(group.all_gather(x).sum(0))
+            x.view(-1)[-1:].view(torch.uint8)[0] ^= fault == "one bit" and group.rank
+            return True
+
+        return all_reduce
+
+    if orders().get("nvlink") not in (None, "missing"):
+        from shardmesh_worker.distributed import symmetric_memory
+
+        symmetric_memory.OneShotAllReduce = one_shot
 
     def refuse_the_gpu(_):
         raise RuntimeError(orders()["cuda_error"])

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from shardmesh_common.wording import listed
 from shardmesh_scheduler.bring_up.fault import Failed, Fault
+from shardmesh_scheduler.layout.hardware import nvlinks_of
 from shardmesh_scheduler.membership.members import DeviceSlot
 
 _PEER_ACCESS = (
@@ -79,6 +80,20 @@ def workarounds(slots: Sequence[DeviceSlot]) -> list[Workaround]:
     if all(host.variables.get("NCCL_P2P_DISABLE") == "1" for host in hosts):
         decided.add("NCCL_P2P_LEVEL")
     return [step for step in steps if step.variable not in decided]
+
+
+def are_joined_by_nvlink(slots: Sequence[DeviceSlot]) -> bool:
+    """Only within one worker, since its ranks pass their memory through local sockets."""
+    agent, devices = slots[0].agent, {slot.device for slot in slots}
+    if (
+        slots[0].kind != "cuda"
+        or len(slots) == 1
+        or agent.facts.variables.get("NCCL_P2P_DISABLE") == "1"
+    ):
+        return False
+    return all(
+        one.agent is agent and devices - {one.device} <= nvlinks_of(one.gpu) for one in slots
+    )
 
 
 def _may_have_nvlink(slot: DeviceSlot) -> bool:

@@ -57,6 +57,18 @@ def check_kernels(
     return check.diagnoses
 
 
+def linear_calls(decoder: Decoder[Tensor], backend: CudaBackend) -> list[tuple[Versions, Tensor]]:
+    """The linear layers of a pass, each with a row of its inputs. All ranks call it together."""
+
+    def record(versions: Versions, arguments: tuple[Tensor, ...]) -> None:
+        if versions.operation is Operation.MATMUL:
+            calls.append((versions, arguments[0]))
+
+    calls: list[tuple[Versions, Tensor]] = []
+    _run_one_token(decoder, backend, record)
+    return calls
+
+
 def agree_on_replacements(backend: CudaBackend, stage: Stage) -> bool:
     """Returns whether the group can capture graphs. All ranks call it together.
 

@@ -14,7 +14,7 @@ from shardmesh_worker.backends.cuda.gpu import GpuProperties
 from shardmesh_worker.backends.cuda.kernels import rows as kernels
 from shardmesh_worker.backends.cuda.kernels.launching import launch
 from shardmesh_worker.backends.cuda.matmul import Gate, Matmul
-from shardmesh_worker.backends.cuda.operations import Operation, Operations, noise
+from shardmesh_worker.backends.cuda.operations import Operation, Operations, layer_kind, noise
 from shardmesh_worker.backends.cuda.packed import ALIGNMENT, PackedMatrices, aligned_rows
 from shardmesh_worker.backends.interface import Ids
 from shardmesh_worker.backends.reference import look_up
@@ -42,10 +42,11 @@ class CudaLinear:
         self._tiled_rows = tiled * matrix.is_quantized
         parts = {name: part[0] for name, part in matrix.parts.items()}
         self._words, self._bias, self._order = parts["weights"], *map(parts.get, ("bias", "order"))
+        self._kind = layer_kind(matrix.lines, matrix.slots, is_quantized=matrix.is_quantized)
         self._activate = activation_of(operations, gate)
         self._multiply: Callable[[Tensor], Tensor] = operations.switch(
             Operation.MATMUL,
-            (matrix.layout, matrix.sharing, gate),
+            (self._kind, matrix.layout, matrix.sharing, gate),
             *(self._launch, self._reference, self._examples),
         )
 
@@ -70,10 +71,10 @@ class CudaLinear:
     def _launch(self, x: Tensor) -> Tensor:
         x = x.contiguous() if self._order is None else x.index_select(1, self._order)
         if len(x) <= self._single_rows:
-            return self._matmul.by_rows(x)
+            return self._matmul.by_rows(x, self._operations.settings[self._kind])
         x = x.to(self._matrix.dtype)
         if len(x) <= self._tiled_rows:
-            return self._matmul.by_tiles(x)
+            return self._matmul.by_tiles(x, self._operations.settings[self._kind])
         if self._matrix.is_quantized:
             out = F.linear(x[:, : self._matrix.slots], self._matmul.widened(), self._bias)
         else:

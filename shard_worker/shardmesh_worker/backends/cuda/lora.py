@@ -92,11 +92,11 @@ class CudaLoras(ReferenceLoras):
     def moe(
         self, spec: MoeSpec, router: Router, mine: range, experts: Iterable[Mlp], shapes: MoeShapes
     ) -> tuple[Callable[[Tensor, Tensor], Tensor], Sequence[LoadFactors]]:
-        held = self.hold(shapes.router), *(self.hold(one, len(mine)) for one in shapes[1:])
+        logits, gate_ups, downs = map(self.hold, shapes, (1, len(mine), len(mine)))
         place = self._operations, self._gpu, self._backend.device, self._dtype
-        pairs = zip(held[1].loaders, held[2].loaders, strict=True)
-        loaders = [*held[0].loaders, *(one for pair in pairs for one in pair)]
-        return Moe(*place, spec, router, mine, experts, (self, *held)), loaders
+        moe = Moe(*place, spec, router, mine, experts, (self, logits, gate_ups, downs))
+        pairs = zip(gate_ups.loaders, downs.loaders, strict=True)
+        return moe, [*logits.loaders, *(one for pair in pairs for one in pair)]
 
     def route(self, chosen: Tensor, count: int) -> Routing:
         if Operation.LORA in self._operations.replaced:

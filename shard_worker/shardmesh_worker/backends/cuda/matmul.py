@@ -1,5 +1,6 @@
 """Launches the matmul kernels, with settings that were measured on an H100."""
 
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from shardmesh_worker.backends.cuda.kernels import matmul as kernels
 from shardmesh_worker.backends.cuda.kernels import row_matmul
 from shardmesh_worker.backends.cuda.kernels.codes import CHUNK_WORDS
 from shardmesh_worker.backends.cuda.kernels.launching import IS_INTERPRETED, launch
+from shardmesh_worker.backends.cuda.operations import LaunchSettings
 from shardmesh_worker.backends.cuda.packed import PackedMatrices
 
 # For a single row: the lines of a program and its most warps, by the slots in a word.
@@ -69,29 +71,30 @@ class Matmul:
             "ACTIVATION": gate.activation,
             "HAS_UP": gate.has_up,
         }
-        self._row_settings = _row_settings(matrices)
+        self._row_settings = functools.cache(functools.partial(_row_settings, matrices))
         if matrices.is_quantized:
-            most = _PROGRAMS[16] * gpu.multiprocessors
+            most = _PROGRAMS[16] * gpu.multiprocessors  # tiles that are split, even after tuning
             self._arrivals = torch.zeros(most, dtype=torch.int32, device=matrices.device)
 
-    def by_rows(self, x: Tensor, chosen: Tensor | None = None) -> Tensor:
+    def by_rows(self, x: Tensor, tuned: LaunchSettings, chosen: Tensor | None = None) -> Tensor:
         """Each row reads the weights for itself. In a MoE, `chosen` has each row's matrix."""
         out = self._new_output(len(x) if chosen is None else chosen.numel())
-        blocks = math.ceil(self._matrices.lines / self._row_settings["LINES"])
+        settings = self._row_settings(tuned)
+        blocks = math.ceil(self._matrices.lines / settings["LINES"])
         launch(row_matmul.multiply_row, blocks, len(out))(
             *(x, chosen, out, *self._weights),
             INPUTS=x.shape[1],
             USES=len(out) // len(x),
             **self._constants,
-            **self._row_settings,
+            **settings,
         )
         return out
 
-    def by_tiles(self, x: Tensor) -> Tensor:
+    def by_tiles(self, x: Tensor, tuned: LaunchSettings) -> Tensor:
         """For one quantized matrix."""
         tiling, out = self._tiling_for(len(x)), self._new_output(len(x))
         grid = math.ceil(len(x) / tiling.ROWS), math.ceil(self._matrices.lines / tiling.LINES)
-        programs = _PROGRAMS[tiling.ROWS] * self._gpu.multiprocessors
+        programs = int(_PROGRAMS[tiling.ROWS] * self._gpu.multiprocessors * tuned.split_programs)
         most = min(programs // math.prod(grid), self._matrices.slots // (2 * tiling.DEPTH))
         parts = 2 ** (max(most, 1).bit_length() - 1)
         size = math.prod(grid) * parts * tiling.ROWS * tiling.LINES if parts > 1 else 1
@@ -144,10 +147,11 @@ class Matmul:
         )
 
 
-def _row_settings(matrices: PackedMatrices) -> dict[str, int]:
+def _row_settings(matrices: PackedMatrices, tuned: LaunchSettings) -> dict[str, int]:
     """Each thread reads 16 bytes of each line at a time."""
     words = matrices.parts["weights"]
     lines, most_warps = _ROW_SETTINGS[matrices.per_word]
+    lines, most_warps = int(lines * tuned.row_lines), int(most_warps * tuned.row_warps)
     line_bytes = triton.next_power_of_2(words.shape[2] * words.itemsize)
     step_bytes = min(line_bytes, most_warps * _WARP_BYTES)
     lines *= max(1, _WARP_BYTES // step_bytes)

@@ -17,7 +17,7 @@ from shardmesh_worker.backends.cuda.kernels import routing as kernels
 from shardmesh_worker.backends.cuda.kernels.launching import launch
 from shardmesh_worker.backends.cuda.linear import CudaLinear, activation_of, reference_activated
 from shardmesh_worker.backends.cuda.matmul import Gate, Matmul
-from shardmesh_worker.backends.cuda.operations import Operation, Operations, noise
+from shardmesh_worker.backends.cuda.operations import LaunchSettings, Operation, Operations, noise
 from shardmesh_worker.backends.cuda.packed import PackedMatrices
 from shardmesh_worker.backends.interface import Mlp, Router
 from shardmesh_worker.backends.moe import choose_experts
@@ -140,7 +140,7 @@ class _Experts:
 
     def _launch(self, x: Tensor, chosen: Tensor, *sorting: Tensor) -> Tensor:
         if not sorting:
-            return self._matmul.by_rows(x, chosen)
+            return self._matmul.by_rows(x, LaunchSettings(), chosen)
         starts, members = sorting
         usual_rows = math.ceil(_TILE_HEADROOM * len(members) / self._all_experts)
         return self._matmul.by_experts(x, starts, members, usual_rows)

@@ -67,8 +67,27 @@ def random_rows(*arguments: Tensor) -> Iterable[tuple[Tensor, ...]]:
     )
 
 
+class LaunchSettings(NamedTuple):
+    """Factors on the settings of linear layers that were chosen on an H100."""
+
+    row_warps: float = 1
+    row_lines: float = 1
+    split_programs: float = 1
+
+
+# Linear layers are tuned by kinds, which all ranks know however their slices differ.
+LAYER_KINDS = 6
+
+
+def layer_kind(outputs: int, inputs: int, *, is_quantized: bool) -> int:
+    """An MLP's first matmul or the LM head, its second matmul, or a squarer one."""
+    shape = 0 if outputs >= 2 * inputs else 1 if inputs >= 2 * outputs else 2
+    return shape + 3 * (not is_quantized)
+
+
 class Operations:
     def __init__(self) -> None:
+        self.settings = [LaunchSettings()] * LAYER_KINDS
         self.replaced: set[Operation] = set()  # by their reference versions
         self.before_call: Callable[[Versions, tuple[Tensor, ...]], None] | None = None
 
