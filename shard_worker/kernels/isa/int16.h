@@ -24,7 +24,7 @@ SHARDMESH_INLINE float at_least(float floor, float value) { return floor > value
 SHARDMESH_INLINE Sizes sizes_of(const float* values, int64_t count) {
   Vec squares = {}, largest = {}, total = {};
   for (int64_t i = 0; i < count; i += kLanes) {
-    const Vec magnitudes = (Vec)((Bits)load_up_to(values + i, count - i) & 0x7fffffff);
+    const Vec magnitudes = magnitude(load_up_to(values + i, count - i));
     squares = multiply_add(magnitudes, magnitudes, squares);
     largest = maximum(magnitudes, largest);
     total += magnitudes;

@@ -212,6 +212,15 @@ SHARDMESH_INLINE Ints unpaired(Shorts pairs, int second) {
 }
 #endif
 
+// Sets the first or the second of each pair to the low half of its lane.
+SHARDMESH_INLINE void store_paired(int16_t* pairs, Bits codes, int second) {
+#if defined(SHARDMESH_AVX512)
+  _mm512_mask_storeu_epi16(pairs, 0x55555555u << second, (__m512i)(codes << 16 * second));
+#else
+  for (int lane = 0; lane < kLanes; ++lane) pairs[pair_slot(lane, second)] = codes[lane];
+#endif
+}
+
 // Adds to each lane the dot product of its pair with `other`, which is two int16.
 template <bool Vnni>
 SHARDMESH_INLINE void add_pairs(Ints& sums, Shorts pairs, int32_t other) {
@@ -236,10 +245,21 @@ SHARDMESH_INLINE void add_pairs(Ints& sums, Shorts pairs, int32_t other) {
 #endif
 }
 
+// Both give `b` if either is NaN. Left to itself, GCC often compares and then blends.
+#if defined(SHARDMESH_AVX512)
+SHARDMESH_INLINE Vec maximum(Vec a, Vec b) { return _mm512_maskz_max_ps(0xffff, a, b); }
+SHARDMESH_INLINE Vec minimum(Vec a, Vec b) { return _mm512_maskz_min_ps(0xffff, a, b); }
+#elif defined(SHARDMESH_AVX2)
+SHARDMESH_INLINE Vec maximum(Vec a, Vec b) { return _mm256_max_ps(a, b); }
+SHARDMESH_INLINE Vec minimum(Vec a, Vec b) { return _mm256_min_ps(a, b); }
+#else
 SHARDMESH_INLINE Vec maximum(Vec a, Vec b) { return a > b ? a : b; }
+SHARDMESH_INLINE Vec minimum(Vec a, Vec b) { return a < b ? a : b; }
+#endif
+
+SHARDMESH_INLINE Vec magnitude(Vec v) { return (Vec)((Bits)v & 0x7fffffff); }
 SHARDMESH_INLINE Vec clamp(Vec v, float low, float high) {
-  v = maximum(splat(low), v);
-  return splat(high) < v ? splat(high) : v;
+  return minimum(splat(high), maximum(splat(low), v));
 }
 
 // Combines all lanes, half with half.
@@ -270,18 +290,31 @@ inline float largest_of(const float* values, int64_t count) {
   return largest_lane(best);
 }
 
+// The highest power's factor comes first.
+template <int Count>
+SHARDMESH_INLINE Vec polynomial(Vec x, const float (&terms)[Count]) {
+  Vec sum = splat(terms[0]);
+  SHARDMESH_UNROLL
+  for (int i = 1; i < Count; ++i) sum = multiply_add(sum, x, splat(terms[i]));
+  return sum;
+}
+
 // e^x for x up to 80, and exactly 0 below -80, which keeps slow subnormals out of what follows.
 SHARDMESH_INLINE Vec exponential(Vec x) {
   const Vec shifted = multiply_add(x, splat(1.44269504f), splat(kRounder + 127));
   const Vec power = shifted - (kRounder + 127);
   Vec rest = multiply_add(power, splat(-0.693359375f), x);
   rest = multiply_add(power, splat(2.12194440e-4f), rest);
-  Vec series = splat(1.f / 720);
-  constexpr float kTerms[] = {1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f};
-  SHARDMESH_UNROLL
-  for (float term : kTerms) series = multiply_add(series, rest, splat(term));
-  const Vec result = series * (Vec)((Bits)shifted << 23);
+  constexpr float kTerms[] = {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f};
+  const Vec result = polynomial(rest, kTerms) * (Vec)((Bits)shifted << 23);
   return x < -80.f ? Vec{} : result;
+}
+
+// 2^x for x from -126 to 0, with a polynomial for the range from -0.5 to 0.5.
+template <int Count>
+SHARDMESH_INLINE Vec power_of_two(Vec x, const float (&terms)[Count]) {
+  const Vec shifted = x + (kRounder + 127), rest = x - (shifted - (kRounder + 127));
+  return polynomial(rest, terms) * (Vec)((Bits)shifted << 23);
 }
 
 // value / (1 + e^-x)

@@ -61,8 +61,8 @@ class Attention {
         queries[i] = query_of(reader, head);
         if (share.is_whole) queries[i].partials = own + i * own_floats;
         outs[i] = out_of(reader, head);
-        add_query(kv, queries[i].vector, batch_.scale, i, height, scaled);
       }
+      add_queries(kv, queries, height, batch_.scale, scaled);
       // A whole share's tokens are in order, and an early tile may not reach its last segment.
       int64_t first = share.first_segment, end = share.end_segment;
       if (share.is_whole) {

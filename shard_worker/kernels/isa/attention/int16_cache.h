@@ -34,17 +34,26 @@ void write_token(const HeadCache<int16_t>& kv, int64_t position, const float* ke
   for (int64_t first = 0; first < kv.size; first += kMostLanes) {
     int16_t codes[kMostLanes];
     round_to_int16(key + first, kMostLanes, scales[0], codes);
-    for (int d = 0; d < 2 * kScalePairs && !first; ++d) {
-      const int bits = load<uint32_t>(scales + d % 2) >> (23 + d / 2 * 2) & 3;
-      codes[d] = ((codes[d] - bits + 2) & ~3) + bits;  // the nearest code that ends in them
+    if (!first) {
+      typedef int16_t Eight __attribute__((vector_size(4 * kScalePairs)));
+      typedef uint32_t Four __attribute__((vector_size(4 * kScalePairs)));
+      const uint32_t both = load<uint32_t>(scales) >> 23 | load<uint32_t>(scales + 1) >> 23 << 16;
+      const Eight bits = (Eight)(Four{both, both >> 2, both >> 4, both >> 6} & 0x00030003);
+      store(codes, ((load<Eight>(codes) - bits + 2) & ~3) + bits);  // the nearest that end in them
     }
+    int16_t* const own = keys + first * kBlockTokens + paired(slot, 0);
     SHARDMESH_UNROLL
-    for (int d = 0; d < kMostLanes; ++d)
-      keys[(first + d) / 2 * 2 * kBlockTokens + paired(slot, d % 2)] = codes[d];
-    round_to_int16(value + first, kMostLanes, scales[1], codes);
-    SHARDMESH_UNROLL
-    for (int d = 0; d < kMostLanes; ++d) values[2 * first + paired(d, slot % 2)] = codes[d];
+    for (int d = 0; d < kMostLanes; d += 2) {
+      if constexpr (pair_slot(0, 1) == 1)
+        store(own + d * kBlockTokens, load<int32_t>(codes + d));
+      else
+        own[d * kBlockTokens] = codes[d], own[d * kBlockTokens + pair_slot(0, 1)] = codes[d + 1];
+    }
   }
+  const Vec factor = splat(1 / scales[1]);
+  for (int64_t d = 0; d < kv.size; d += kLanes)
+    store_paired(values + 2 * d, (Bits)multiply_add(load(value + d), factor, splat(kRounder)),
+                 slot % 2);
 }
 
 struct TokenScales {

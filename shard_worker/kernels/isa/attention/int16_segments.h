@@ -12,14 +12,20 @@ constexpr float kLog2E = 1.44269504f;
 constexpr float kWeightSum = 261000;
 
 // A tile's queries are their scales, and then their codes as [pair][height].
-void add_query(const HeadCache<int16_t>& kv, const float* query, float scale, int64_t row,
-               int64_t height, float* tile) {
-  int32_t* const pairs = reinterpret_cast<int32_t*>(thread_scratch(kv.size, Scratch::weights));
-  const float own_scale = scale_for(sizes_of(query, kv.size), kQueryNorm);
-  round_to_int16(query, kv.size, own_scale, pairs);
-  tile[row] = own_scale * scale * kLog2E;
-  for (int64_t pair = 0; pair < kv.size / 2; ++pair)
-    store(tile + (1 + pair) * height + row, load<int32_t>(pairs + pair));
+void add_queries(const HeadCache<int16_t>& kv, const Query* queries, int64_t height, float scale,
+                 float* tile) {
+  for (int64_t row = 0; row < height; ++row)  // in a pass of their own, so that their waits overlap
+    tile[row] = scale_for(sizes_of(queries[row].vector, kv.size), kQueryNorm);
+  for (int64_t row = 0; row < height; ++row) {
+    for (int64_t first = 0; first < kv.size; first += kMostLanes) {
+      int32_t pairs[kMostLanes / 2];
+      round_to_int16(queries[row].vector + first, kMostLanes, tile[row], pairs);
+      SHARDMESH_UNROLL
+      for (int pair = 0; pair < kMostLanes / 2; ++pair)
+        store(tile + (1 + first / 2 + pair) * height + row, load<int32_t>(pairs + pair));
+    }
+    tile[row] = tile[row] * scale * kLog2E;
+  }
 }
 
 // Scores `Blocks` blocks from `first` on, as powers of two, and notes their values' scales.
@@ -65,12 +71,8 @@ __attribute__((noinline)) void score_int16(const HeadCache<int16_t>& kv, const f
 
 // 2^x for x up to 0, to within 3e-6, which is far finer than the weights' codes.
 SHARDMESH_INLINE Vec rough_power_of_two(Vec x) {
-  const Vec shifted = x + (kRounder + 127), rest = x - (shifted - (kRounder + 127));
-  Vec series = splat(0.00957010f);
-  constexpr float kTerms[] = {0.0559179f, 0.240247448f, 0.693121815f, 0.999999261f};
-  SHARDMESH_UNROLL
-  for (float term : kTerms) series = multiply_add(series, rest, splat(term));
-  return x < -60.f ? Vec{} : series * (Vec)((Bits)shifted << 23);
+  constexpr float kTerms[] = {0.00957010f, 0.0559179f, 0.240247448f, 0.693121815f, 0.999999261f};
+  return x < -60.f ? Vec{} : power_of_two(x, kTerms);
 }
 
 // Turns scores into weights, each times its value's scale. Gives the scale for their codes, and

@@ -48,9 +48,10 @@ constexpr int tile_vectors(int rows) { return smaller(4, kAccumulators / rows / 
 
 // A tile's queries are [dimension][height].
 template <typename Value>
-void add_query(const HeadCache<Value>& kv, const float* query, float scale, int64_t row,
-               int64_t height, float* tile) {
-  for (int64_t d = 0; d < kv.size; ++d) tile[d * height + row] = query[d] * scale;
+void add_queries(const HeadCache<Value>& kv, const Query* queries, int64_t height, float scale,
+                 float* tile) {
+  for (int64_t row = 0; row < height; ++row)
+    for (int64_t d = 0; d < kv.size; ++d) tile[d * height + row] = queries[row].vector[d] * scale;
 }
 
 // Scores `Blocks` blocks from `first` on.
@@ -176,6 +177,12 @@ void merge_segments(const Query& query, int64_t size, float* out) {
   const int64_t room = partial_floats(size);
   float* const first = query.partials + query.first / kSegmentTokens * room;
   float* const end = query.partials + divide_up(query.context, kSegmentTokens) * room;
+  if (first + room == end && !(query.sink > kNoScore)) {  // the same bits as below, but sooner
+    const float factor = 1 / first[room - 1];
+    for (int64_t d = 0; d < size; d += kLanes)
+      store_up_to(out + d, size - d, load(first + d) * factor);
+    return;
+  }
   float largest = query.sink > kNoScore ? query.sink : kNoScore;
   for (float* part = first; part < end; part += room)
     largest = part[room - 2] > largest ? part[room - 2] : largest;

@@ -54,6 +54,10 @@ void round_row(const Matrix& matrix, const float* x, RoundedInputs* out, int64_t
   }
 }
 
+void round_rows(const Matrix& matrix, const float* const* rows, int64_t height, RoundedInputs* out) {
+  for (int64_t row = 0; row < height; ++row) round_row(matrix, rows[row], out + row, height);
+}
+
 // `x` is [group][Rows].
 template <int Rows, bool Vnni>
 SHARDMESH_INLINE void accumulate_eight_bit(const Matrix& matrix, int64_t panel,

@@ -72,9 +72,9 @@ const float* rounded(const Band& band) {
   float* const all = thread_scratch(band.rows * groups * sizeof(Group) / sizeof(float));
   for (int64_t tile = 0; tile < tiling.tiles; ++tile) {
     const int64_t first = tiling.first_row(tile), height = tiling.height(tile);
-    for (int64_t row = 0; row < height; ++row)
-      round_row(band.matrix, band.row(first + row),
-                reinterpret_cast<Group*>(all) + first * groups + row, height);
+    const float* rows[kBandRows];
+    for (int64_t row = 0; row < height; ++row) rows[row] = band.row(first + row);
+    round_rows(band.matrix, rows, height, reinterpret_cast<Group*>(all) + first * groups);
   }
   return all;
 }

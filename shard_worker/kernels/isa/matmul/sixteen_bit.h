@@ -226,19 +226,25 @@ __attribute__((noinline)) void round_remainders(const float* x, int64_t count, c
   round_to_int16(left, kSixteenBitGroup, out.remainder_scale, out.remainders);
 }
 
-SHARDMESH_INLINE void round_group(const float* x, int64_t count, RoundedGroup& out) {
-  const Sizes sizes = sizes_of(x, count);
-  out.scale = scale_for(sizes, kGroupNorm), out.remainder_scale = 0;
-  round_to_int16(x, count, out.scale, out.pairs);
-  if (sizes.largest * count > kOutlier * sizes.total) round_remainders(x, count, sizes, out);
+// A pass at a time for all, so that one group's wait for its scale overlaps with the next group.
+SHARDMESH_INLINE void round_groups(const float* const* rows, int64_t height, int64_t first,
+                                   int64_t count, RoundedGroup* out) {
+  Sizes sizes[kBandRows];
+  for (int64_t row = 0; row < height; ++row) sizes[row] = sizes_of(rows[row] + first, count);
+  for (int64_t row = 0; row < height; ++row) {
+    out[row].scale = scale_for(sizes[row], kGroupNorm), out[row].remainder_scale = 0;
+    round_to_int16(rows[row] + first, count, out[row].scale, out[row].pairs);
+    if (sizes[row].largest * count > kOutlier * sizes[row].total)
+      round_remainders(rows[row] + first, count, sizes[row], out[row]);
+  }
 }
 
-// Writes one for each group, `stride` apart.
-void round_row(const Matrix& matrix, const float* x, RoundedGroup* out, int64_t stride) {
-  int64_t left = matrix.inputs;
-  for (; left >= kSixteenBitGroup; left -= kSixteenBitGroup, x += kSixteenBitGroup, out += stride)
-    round_group(x, kSixteenBitGroup, *out);
-  if (left) round_group(x, left, *out);
+// Writes them as [group][row].
+void round_rows(const Matrix& matrix, const float* const* rows, int64_t height, RoundedGroup* out) {
+  int64_t first = 0;
+  for (; first + kSixteenBitGroup <= matrix.inputs; first += kSixteenBitGroup, out += height)
+    round_groups(rows, height, first, kSixteenBitGroup, out);
+  if (first < matrix.inputs) round_groups(rows, height, first, matrix.inputs - first, out);
 }
 
 }  // namespace

@@ -28,14 +28,14 @@ struct Out {
   }
 };
 
-// With the error function of Abramowitz and Stegun, 7.1.26, which is off by at most 1.5e-7.
+// Off by at most 6e-7. The logarithm of the normal distribution's tail is nearly a polynomial.
 SHARDMESH_INLINE Vec gelu(Vec x) {
-  const Vec size = maximum(x, -x), t = 1.f / multiply_add(size, splat(0.231641888f), splat(1));
-  Vec series = splat(0.5307027145f);
-  constexpr float kTerms[] = {-0.7265760135f, 0.7107068705f, -0.142248368f, 0.127414796f};
-  SHARDMESH_UNROLL
-  for (float term : kTerms) series = multiply_add(series, t, splat(term));
-  return maximum(x, Vec{}) - size * series * t * exponential(-0.5f * x * x);
+  constexpr float kTail[] = {-0.000478837306f, 0.00712685957f, -0.0519444936f,
+                             -0.459848735f,    -1.15086373f,   -1.00002447f};
+  constexpr float kPower[] = {0.00132764921f, 0.00967554927f, 0.0555071329f,
+                              0.240221196f,   0.693146967f,   1.00000007f};
+  const Vec size = minimum(splat(9), magnitude(x));
+  return multiply_add(-size, power_of_two(polynomial(size, kTail), kPower), maximum(x, Vec{}));
 }
 
 template <int Count>

@@ -102,21 +102,16 @@ def _quantized_sums(
     count: tl.constexpr = DEPTH // PER_WORD // 2  # of 32-bit words
     word = tl.arange(0, count)[None, :]
     next_words = _weights_at(lines[:, None] + word, word < WORDS // 2)
-    group = (tl.minimum(slot, SLOTS - 1) // GROUP)[None, :]
-    next_scale, next_zero = scales_at(scales[:, None] + group), None
-    if zeros is not None:
-        next_zero = scales_at(zeros[:, None] + group)
     wait_for_earlier()
     sums = tl.zeros((lines.shape[0], DEPTH // chunk_slots), tl.float32)
     for first in tl.static_range(0, SLOTS, DEPTH):
-        words, scale, zero = next_words, next_scale, next_zero
+        words, group = next_words, (tl.minimum(first + slot, SLOTS - 1) // GROUP)[None, :]
+        scale, zero = scales_at(scales[:, None] + group), None
+        if zeros is not None:
+            zero = scales_at(zeros[:, None] + group)
         if first + DEPTH < SLOTS:
             word += count
             next_words = _weights_at(lines[:, None] + word, word < WORDS // 2)
-            group = (tl.minimum(first + DEPTH + slot, SLOTS - 1) // GROUP)[None, :]
-            next_scale = scales_at(scales[:, None] + group)
-            if zeros is not None:
-                next_zero = scales_at(zeros[:, None] + group)
         sums += chunk_sums(words, zero, x + first, ROOM - first, FORMAT) * scale
     return tl.sum(sums, 1)
 
