@@ -1,7 +1,11 @@
-"""The host's time for a GPU's steps of 256 streams. It needs no GPU, since launches do nothing."""
+"""The host's time for a GPU's steps of 256 streams. It needs no GPU, since launches do nothing.
+
+Exits with 1 if a target is missed.
+"""
 
 import os
 import statistics
+import sys
 import tempfile
 import time
 from collections import defaultdict
@@ -60,13 +64,16 @@ def _median_ms(runner: Runner, steps: list[Step]) -> dict[str, float]:
     return {kind: 1e3 * statistics.median(some) for kind, some in seconds.items()}
 
 
-def main() -> None:
+def main() -> int:
+    is_missed = False
     with tempfile.TemporaryDirectory() as folder:
         shapes.save(shapes.TINY, Path(folder))
         for style, sampling in {"greedy": {}, "sampled": {"temperature": 1, "top_p": 0.9}}.items():
             for kind, ms in measure(Path(folder), **sampling).items():
                 print(f"{style}, {kind} step: {ms:.2f} ms (target {_TARGET_MS[kind]})")
+                is_missed |= ms > _TARGET_MS[kind]
+    return int(is_missed)
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -112,6 +112,16 @@ def test_adapters_of_experts_in_both_of_pefts_forms_share_a_batch(tmp_path, layo
         assert_like_merged(running, base, adapters)
 
 
+def test_with_adapted_experts_neither_company_nor_the_layout_changes_a_bit(tmp_path):
+    base = save_family(tmp_path / "base", "deepseek_v3")
+    flag = f"a={save_adapter(base, tmp_path / 'a', target_modules='all-linear')}"
+    asked = [ask(PROMPTS[1], 6, adapter=name, logprobs=3) for name in ("", "a")]
+    with engine(base, lora_modules=flag) as running:
+        alone = [running.generate(one)[0] for one in asked]
+    with engine(base, 3, lora_modules=flag) as running:
+        assert running.generate(*asked) == alone != alone[::-1]
+
+
 @pytest.mark.parametrize(("method", "order"), [("awq", None), ("gptq", "own")])
 def test_over_quantized_weights(tmp_path, method, order):
     source = save_family(tmp_path / "source", "llama", intermediate_size=128)

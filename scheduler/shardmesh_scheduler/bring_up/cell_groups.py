@@ -43,7 +43,10 @@ class CellGroups:
 
     @property
     def lately_avoided(self) -> list[Fault]:
-        return [fault for fault, at in self._avoided if time.monotonic() - at < _AVOID_SECONDS]
+        return [fault for fault, _ in self._recent_faults()]
+
+    def _recent_faults(self) -> list[tuple[Fault, float]]:
+        return [(f, at) for f, at in self._avoided if time.monotonic() - at < _AVOID_SECONDS]
 
     def spare_slots(self) -> list[DeviceSlot]:
         taken = {slot for lifecycle in self.lifecycles for slot in lifecycle.members.slots}
@@ -57,8 +60,7 @@ class CellGroups:
         loose = [one for one in self.lifecycles if one.may_be_regrouped and not one.is_degraded]
         if failing := [fault for lifecycle in loose for fault in lifecycle.faults]:
             # If every placement fails, those that were given up must be tried again in time.
-            now = time.monotonic()
-            self._avoided = [(f, at) for f, at in self._avoided if now - at < _AVOID_SECONDS]
+            self._avoided = self._recent_faults()
         spare = [slot for slot in self.spare_slots() if not slot.agent.is_held_back]
         free = {*spare, *(slot for one in loose for slot in one.members.slots)}
         pool = [slot for slot in self.roster.usable_slots() if slot in free]

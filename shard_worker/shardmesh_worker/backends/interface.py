@@ -6,6 +6,7 @@ times a numpy one, which would show between the CPU's short kernels.
 
 import abc
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
@@ -113,7 +114,8 @@ class Bias(NamedTuple):
     values: Tensor
 
 
-class Choice(NamedTuple):
+@dataclass(slots=True)
+class Choice:
     """One token to pick. A running sequence has a row of the sampler to itself."""
 
     sampler_row: int

@@ -152,10 +152,10 @@ class Sequence:
         )
 
     def choice(self) -> Choice:
-        if self._is_greedy:
-            return self._choice
-        draw = self.draw(self.computed)
-        return _new(Choice, (self.sampler_row, draw, self.penalties, self.bias is not None))
+        """The same object for each token, since a new one would cost more than its noise."""
+        if not self._is_greedy:
+            self._choice.draw = self.draw(self.computed)
+        return self._choice
 
     def draw(self, position: int) -> Draw:
         noise = self._noise.copy()

@@ -45,8 +45,9 @@ class HostSampler(Sampler):
         self._choices = choices
 
     def pick(self, logits: Tensor, out: Any) -> None:
-        for index, (row, _, penalties, is_biased) in enumerate(self._choices):
-            if is_biased:
+        for index, choice in enumerate(self._choices):
+            row, penalties = choice.sampler_row, choice.penalties
+            if choice.is_biased:
                 logits[index, self._biases[row].token_ids] += self._biases[row].values
             if penalties != Penalties():
                 _penalize(logits[index], penalties, *self._counts[row])

@@ -71,7 +71,10 @@ class TritonSampler(Sampler):
         self._allowed.index_copy_(0, *(start_upload(one, self._allowed.device) for one in parts))
 
     def begin_step(self, choices: Sequence[Choice]) -> None:
-        packed = [_pack_choice(*draw, *rest, bias, row) for row, draw, rest, bias in choices]
+        packed = [
+            _pack_choice(*one.draw + one.penalties + (one.is_biased, one.sampler_row))
+            for one in choices
+        ]
         columns = np.frombuffer(b"".join(packed), _CHOICE)
         self._inputs.send(
             sampler_rows=columns["sampler_row"],
