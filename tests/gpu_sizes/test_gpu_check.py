@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from benchmarks.gpu.__main__ import PARTS, plan
-from benchmarks.gpu.checkout import ROOT
+from benchmarks.gpu.checkout import ROOT, environment
 from benchmarks.gpu.checks import CHECKS, CHECKS_ALONE
 from benchmarks.gpu.report import Report
 from tests.support.processes import PATIENCE, Service, eventually, is_running
@@ -66,9 +66,11 @@ def test_speed_comes_first_and_two_ranks_run_alone(tmp_path):
 
 
 def test_on_a_gpu_the_processes_of_a_check_share_its_tests(tmp_path):
+    env = environment(tmp_path / "wheels")
+
     def collected(arguments):
         command = [sys.executable, *arguments, "--collect-only", "-qq"]
-        lines = subprocess.check_output(command, cwd=ROOT, text=True, timeout=4 * PATIENCE)
+        lines = subprocess.check_output(command, cwd=ROOT, env=env, text=True, timeout=4 * PATIENCE)
         return [line for line in lines.splitlines() if "::" in line]
 
     whole, dealt = (
