@@ -180,4 +180,4 @@ def test_a_wrong_shape_is_an_error_and_not_a_stray_read(compiled):
 def test_gelu_is_exact_over_its_whole_range(compiled):
     x = torch.cat([torch.linspace(-12, 12, 4001), torch.tensor([-1e30, 1e30])])[:, None]
     ours = compiled.gated_linear(Weights(Dense(torch.ones(1, 1))), None, "gelu")(x.numpy())
-    assert_allclose(ours, torch.nn.functional.gelu(x.double()), rtol=2e-7, atol=6e-7)
+    assert_allclose(ours, torch.nn.functional.gelu(x.double()), rtol=2e-7, atol=2e-7)

@@ -28,13 +28,13 @@ struct Out {
   }
 };
 
-// Off by at most 6e-7. The logarithm of the normal distribution's tail is nearly a polynomial.
+// Off by at most 2e-7 before rounding. The normal tail's logarithm is nearly a polynomial.
 SHARDMESH_INLINE Vec gelu(Vec x) {
-  constexpr float kTail[] = {-0.000478837306f, 0.00712685957f, -0.0519444936f,
-                             -0.459848735f,    -1.15086373f,   -1.00002447f};
+  constexpr float kTail[] = {2.76652845e-05f, -0.00072050537f, 0.00791637134f, -0.0531511493f,
+                             -0.458969802f,   -1.15113676f,    -0.999999344f};
   constexpr float kPower[] = {0.00132764921f, 0.00967554927f, 0.0555071329f,
                               0.240221196f,   0.693146967f,   1.00000007f};
-  const Vec size = minimum(splat(9), magnitude(x));
+  const Vec size = magnitude(x) > 6.f ? Vec{} : magnitude(x);  // where the tail is below 1e-9
   return multiply_add(-size, power_of_two(polynomial(size, kTail), kPower), maximum(x, Vec{}));
 }
 
