@@ -186,8 +186,12 @@ def test_a_flag_of_another_service_says_whose_it_is():
 def test_no_flag_of_vllm_is_in_two_classes():
     """Routers and workers once ignored a few that are now the scheduler's, and so they still do."""
     both = {f"--{name}" for name in VLLM_FLAGS} & flags_of(create_app(), "serve").keys()
-    assert both == {"--convert", "--runner", "--task", "--max-loras", "--max-lora-rank"}
-    assert parse("worker", "--task=generate", "--max-loras=2") == parse("worker")
+    assert both == {
+        *("--convert", "--runner", "--task", "--max-loras", "--max-lora-rank"),
+        "--disable-custom-all-reduce",
+    }
+    ignored = "--task=generate", "--max-loras=2", "--disable-custom-all-reduce"
+    assert parse("worker", *ignored) == parse("worker")
     engine = serve("m --task embed --max-loras 2 --lora-modules a=b c=d,e")["engine"]
     assert (engine.asked_task(), engine.max_loras) == ("embed", 2)
     assert engine.adapters() == {"a": "b", "c": "d,e"}
