@@ -2,7 +2,6 @@
 #pragma once
 
 #include <algorithm>
-#include <map>
 #include <vector>
 
 #include "../kernels.h"
@@ -29,32 +28,41 @@ class PackedLoras {
                             [&](int32_t first) { return first >= 0 && first + depth <= rank; }),
             "the factors do not match");
     const Lora lora = {a.data(), scales.data(), b.data(), firsts.data(), rank, depth};
-    held_.insert_or_assign(slot, Held{lora, a, b, scales, firsts});
+    slots_.resize(std::max(slot + size_t{1}, slots_.size()));
+    arrays_.resize(slots_.size());
+    slots_[slot] = {lora, int32_t(a.shape(1)), int32_t(a.shape(2)), int64_t(b.shape(0))};
+    arrays_[slot] = {a, b, scales, firsts};
   }
 
-  void clear(uint32_t slot) { held_.erase(slot); }
+  void clear(uint32_t slot) {
+    if (slot < slots_.size()) slots_[slot] = {}, arrays_[slot] = {};
+  }
 
   // Null if the slot's adapter leaves this matrix as it is.
   const Lora* find(uint32_t slot, const Matrix& matrix, int64_t lanes, int64_t inputs) const {
-    const auto found = held_.find(slot);
-    if (found == held_.end()) return nullptr;
-    const Held& held = found->second;
+    if (slot >= slots_.size() || !slots_[slot].lora.a) return nullptr;
+    const Slot& held = slots_[slot];
     const int64_t panels = divide_up(matrix.outputs, matrix.gated ? lanes : 2 * lanes);
-    require(int64_t(held.a.shape(1)) == inputs && int64_t(held.a.shape(2)) == lanes &&
-                int64_t(held.b.shape(0)) == 2 * panels,
+    require(held.inputs == inputs && held.lanes == lanes && held.vectors == 2 * panels,
             "the adapter does not match the matrix");
     return &held.lora;
   }
 
  private:
-  struct Held {
+  // One cache line, because weights have evicted it since the step before.
+  struct alignas(64) Slot {
     Lora lora;
+    int32_t inputs, lanes;
+    int64_t vectors;
+  };
+  struct Arrays {
     Factor a, b;
     Vector scales;
     Array<const int32_t, 1> firsts;
   };
 
-  std::map<uint32_t, Held> held_;
+  std::vector<Slot> slots_;
+  std::vector<Arrays> arrays_;
 };
 
 // Those of each head, or of a MoE layer's router and then of each expert's two matrices.
@@ -72,14 +80,17 @@ class ShrunkRows {
                 const Find& lora_of) {
     by_row_.assign(rows, {});
     order_.clear();
-    size_t floats = 0;
+    size_t floats = 0, runs = 0;
     for (size_t row = 0; row < rows; ++row)
       if ((by_row_[row].lora = lora_of(row))) {
         floats += by_row_[row].lora->rank;
+        runs += order_.empty() || by_row_[order_.back()].lora != by_row_[row].lora;
         order_.push_back(row);
       }
     if (order_.empty()) return nullptr;
-    std::ranges::sort(order_, {}, [&](int32_t row) { return std::pair(by_row_[row].lora, row); });
+    // Long runs are prompts, whose rows should stay with the threads that wrote them.
+    if (order_.size() < kLongRun * runs)
+      std::ranges::sort(order_, {}, [&](int32_t row) { return std::pair(by_row_[row].lora, row); });
     shrunk_.resize(std::max(floats, shrunk_.size()));
     for (const int32_t row : order_)
       by_row_[row].shrunk = &shrunk_[floats -= by_row_[row].lora->rank];
@@ -88,6 +99,7 @@ class ShrunkRows {
   }
 
  private:
+  static constexpr size_t kLongRun = 12;
   std::vector<LoraRow> by_row_;
   std::vector<int32_t> order_;
   std::vector<float> shrunk_;

@@ -9,12 +9,14 @@ namespace {
 
 constexpr int kChains = 4;  // sums that take the inputs in turn, so that one row need not wait
 constexpr int kLoraRows = kAccumulators / kChains;
-constexpr int64_t kShrinkAhead = 2048;  // in values
+constexpr int64_t kShrinkAhead = 4096;  // in values
 
+// Near its end it fetches from `upcoming`, the factor that this thread is likely to take next.
 template <int Rows>
-void shrink_tile(const Lora& lora, int64_t first, const float* const* x, int64_t inputs,
-                 float* const* out) {
+void shrink_tile(const Lora& lora, int64_t first, const uint16_t* upcoming, const float* const* x,
+                 int64_t inputs, float* const* out) {
   const uint16_t* const a = lora.a + first * inputs;
+  fetch<true>(lora.scales + first);
   Vec sums[Rows][kChains] = {};
   const auto add = [&](int64_t k, int chain) __attribute__((always_inline)) {
     const Vec weights = widen(load<Halves>(a + k * kLanes));
@@ -22,11 +24,16 @@ void shrink_tile(const Lora& lora, int64_t first, const float* const* x, int64_t
     for (int row = 0; row < Rows; ++row) add_product(sums[row][chain], splat(x[row][k]), weights);
   };
   int64_t k = 0;
-  for (; k + kChains <= inputs; k += kChains) {
-    for (int line = 0; line < kChains * kLanes; line += kCacheLine / sizeof(uint16_t))
-      fetch(a + k * kLanes + kShrinkAhead + line);
-    SHARDMESH_UNROLL
-    for (int chain = 0; chain < kChains; ++chain) add(k + chain, chain);
+  const uint16_t* ahead = a + kShrinkAhead;
+  const int64_t ends[] = {inputs - kShrinkAhead / kLanes, inputs};
+  for (const int64_t end : ends) {
+    for (; k + kChains <= end; k += kChains, ahead += kChains * kLanes) {
+      for (int line = 0; line < kChains * kLanes; line += kCacheLine / sizeof(uint16_t))
+        fetch(ahead + line);
+      SHARDMESH_UNROLL
+      for (int chain = 0; chain < kChains; ++chain) add(k + chain, chain);
+    }
+    ahead = upcoming;
   }
   for (; k < inputs; ++k) add(k, 0);
   SHARDMESH_UNROLL
@@ -48,17 +55,23 @@ void shrink(ThreadPool& pool, const LoraRow* loras, const int32_t* order, int64_
     blocks = larger(blocks, lora->rank / kLanes);
   }
   starts[tiles] = count;
-  parallel(pool, tiles * blocks, [=](int64_t task) {
+  parallel(pool, tiles * blocks, [=](int64_t task, const Place& place) {
     const int32_t* const rows = order + starts[task / blocks];
     const int64_t height = order + starts[task / blocks + 1] - rows, first = task % blocks * kLanes;
     const Lora& lora = *loras[*rows].lora;
     if (first >= lora.rank) return;
+    const int64_t next = place.next < 0 ? task : place.next;
+    const int32_t* const next_rows = order + starts[next / blocks];
+    const uint16_t* const upcoming = loras[*next_rows].lora->a + next % blocks * kLanes * inputs;
+    if (next_rows != rows)
+      for (const int32_t* row = next_rows; row < order + starts[next / blocks + 1]; ++row)
+        fetch_floats(x + *row * inputs, inputs);
     const float* from[kLoraRows];
     float* to[kLoraRows];
     for (int64_t i = 0; i < height; ++i)
       from[i] = x + rows[i] * inputs, to[i] = loras[rows[i]].shrunk;
     with_constant<kLoraRows>(height, [&]<int Rows>(Constant<Rows>) {
-      shrink_tile<Rows>(lora, first, from, inputs, to);
+      shrink_tile<Rows>(lora, first, upcoming, from, inputs, to);
     });
   });
 }
@@ -67,6 +80,7 @@ void shrink(ThreadPool& pool, const LoraRow* loras, const int32_t* order, int64_
 __attribute__((noinline)) void fetch_factors(const LoraRow* rows, int count, int64_t panel) {
   for (int row = 0; row < count; ++row) {
     const Lora* const lora = rows[row].lora;
+    fetch<true>(rows[row].shrunk);
     if (!lora || (row && lora == rows[row - 1].lora)) continue;
     const int64_t values = lora->depth * kPanelWidth;
     for (int64_t at = 0; at < values; at += kCacheLine / sizeof(uint16_t))
@@ -79,20 +93,32 @@ __attribute__((noinline)) void fetch_factors(const LoraRow* rows, int count, int
 template <int Rows>
 SHARDMESH_INLINE void expand_tile(const LoraRow* rows, int64_t panel, Vec* sums) {
   const Lora& lora = *rows->lora;
-  const uint16_t* const b = lora.b + panel * lora.depth * kPanelWidth;
-  const int32_t* const firsts = lora.firsts + 2 * panel;
-  Vec added[Rows][2] = {};
-  for (int64_t j = 0; j < lora.depth; ++j) {
-    SHARDMESH_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      const Vec weights = widen(load<Halves>(b + (half * lora.depth + j) * kLanes));
-      SHARDMESH_UNROLL
-      for (int row = 0; row < Rows; ++row)
-        add_product(added[row][half], splat(rows[row].shrunk[firsts[half] + j]), weights);
-    }
-  }
+  const int64_t depth = lora.depth;
   SHARDMESH_UNROLL
-  for (int i = 0; i < 2 * Rows; ++i) sums[i] += added[i / 2][i % 2];
+  for (int half = 0; half < 2; ++half) {
+    const uint16_t* b = lora.b + (2 * panel + half) * depth * kLanes;
+    const float* shrunk[Rows];
+    for (int row = 0; row < Rows; ++row)
+      shrunk[row] = rows[row].shrunk + lora.firsts[2 * panel + half];
+    Vec added[Rows][2] = {};  // ranks take turns, so that one row need not wait
+    const auto add = [&]<int Count>(Constant<Count>) __attribute__((always_inline)) {
+      SHARDMESH_UNROLL
+      for (int j = 0; j < Count; ++j) {
+        const Vec weights = widen(load<Halves>(b + j * kLanes));
+        SHARDMESH_UNROLL
+        for (int row = 0; row < Rows; ++row)
+          added[row][j % 2] = multiply_add(splat(shrunk[row][j]), weights, added[row][j % 2]);
+      }
+      b += Count * kLanes;
+      for (int row = 0; row < Rows; ++row) shrunk[row] += Count;
+    };
+    int64_t left = depth;
+    for (; left >= 16; left -= 16) add(Constant<16>{});
+    for (; left >= 4; left -= 4) add(Constant<4>{});
+    for (; left; --left) add(Constant<1>{});
+    SHARDMESH_UNROLL
+    for (int row = 0; row < Rows; ++row) sums[2 * row + half] += added[row][0] + added[row][1];
+  }
 }
 
 // `sums` is [row][half].

@@ -24,14 +24,14 @@ from shardmesh_worker.backends.interface import (
 )
 from shardmesh_worker.weights.matrix import Weights
 
-_LINE_VALUES = 32
+_LINE_BYTES = 64
 
 
 class CpuLoras:
     def __init__(self, kernels: Kernels, pack: Pack) -> None:
         self.kernels, self._pack = kernels, pack
         self.steps: dict[int, LoraStep] = {}  # by the number of rows, if any has an adapter
-        self._unused: dict[int, NDArray[np.float16]] = {}  # of each slot's newest memory
+        self._unused: dict[int, NDArray[np.uint8]] = {}  # of each slot's newest memory
 
     def begin_step(self, slots: NDArray[np.int64], wanted: Sequence[int] | None) -> None:
         self.steps = {}
@@ -39,15 +39,15 @@ class CpuLoras:
             if some.any():
                 self.steps[len(some)] = LoraStep(some.tolist())
 
-    def hold(self, slot: int, factor: NDArray[np.float16]) -> NDArray[np.uint16]:
+    def hold(self, slot: int, values: NDArray[Any]) -> NDArray[Any]:
         """A copy in huge pages, because each step reads all of it."""
-        room = -(-factor.size // _LINE_VALUES) * _LINE_VALUES
+        room = -(-values.nbytes // _LINE_BYTES) * _LINE_BYTES
         if len(self._unused.get(slot, ())) < room:
-            memory = untouched(max(2 * room, 4 * HUGE_PAGE_BYTES), small_pages=0)
-            self._unused[slot] = np.frombuffer(memory, np.float16)
+            memory = untouched(max(room, 4 * HUGE_PAGE_BYTES), small_pages=0)
+            self._unused[slot] = np.frombuffer(memory, np.uint8)
         held, self._unused[slot] = np.split(self._unused[slot], [room])
-        (copy := held[: factor.size].reshape(factor.shape))[:] = factor
-        return copy.view(np.uint16)
+        (copy := held[: values.nbytes].view(values.dtype).reshape(values.shape))[:] = values
+        return copy
 
     def linear(self, weights: Weights, shape: LoraShape) -> "_AdaptedLinear":
         return _AdaptedLinear(self, self._pack(weights), shape, is_gated=False)
@@ -116,8 +116,11 @@ class _HeldFactors:
         scales = np.repeat([one.scale for one in given], [len(one.a) for one in given])
         by_block = a.reshape(-1, lanes, self._shape.inputs).transpose(0, 2, 1)
         b, firsts = self._second_factors(modules, len(a))
-        first, second = (self._loras.hold(slot, one) for one in (by_block, b))
-        self._packed.set(slot, first, _padded(scales.astype(np.float32), lanes), second, firsts)
+        scales = _padded(scales.astype(np.float32), lanes)
+        hold = functools.partial(self._loras.hold, slot)
+        # In the order in which a step reads them.
+        scales, by_block, firsts, b = map(hold, (scales, by_block, firsts, b))
+        self._packed.set(slot, by_block.view(np.uint16), scales, b.view(np.uint16), firsts)
 
     def _second_factors(
         self, modules: Sequence[Factors | None], rank: int
