@@ -234,3 +234,11 @@ def test_one_plan_hashes_only_so_much_of_the_prompts_that_wait(windows):
         planner.add(sequence)
     assert planner.plan().admitted == waiting[:1] and not planner.plan().admitted
     assert sum(one.hashed_tokens for one in waiting[1:]) <= 2**18 + 2**16
+
+
+def test_sequences_with_one_adapter_decode_side_by_side():
+    planner = Planner(Limits(kv_blocks=64, sequences=8, step_tokens=64, adapter_slots=2))
+    for id, adapter in enumerate(["a", "b", "", "a", "b", ""]):
+        planner.add(Sequence(id, [id, 1], 5, adapter=adapter))
+    planner.apply(planner.plan(), [7] * 6)
+    assert [chunk.sequence.id for chunk in planner.plan().chunks] == [2, 5, 0, 3, 1, 4]

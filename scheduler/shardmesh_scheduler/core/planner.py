@@ -120,6 +120,8 @@ class Planner:
                 plan.chunks.append(Chunk(sequence, 1, new_blocks, True))
                 sequence.planned += 1
                 budget -= 1
+        if self._limits.adapter_slots:  # neighbours share one pass over their adapter
+            plan.chunks.sort(key=lambda chunk: chunk.sequence.adapter)
         return budget, prefilling
 
     def _grow(self, sequence: Sequence, reach: int) -> list[int]:

@@ -43,6 +43,7 @@ class Sequence:
     ) -> None:
         self.id = id
         self.client = client
+        self.adapter = adapter
         self.images = tuple(images)
         self.alone_until = 0  # a length
         self.priority = priority
