@@ -1,4 +1,5 @@
 import json
+import os
 import re
 import shutil
 import threading
@@ -75,7 +76,9 @@ def test_of_two_default_downloads_only_a_damaged_one_is_fetched_again(tied_model
         (file,) = eventually(lambda: cached_weights(bad), "weights").values()
         assert (file.resolve().parents[1] == bad / "hub/blobs") == xet
         file.chmod(0o644)
-        file.write_bytes(file.read_bytes()[:-4] + b"rot!")
+        with file.open("r+b") as opened:  # in place, so that the worker never sees it cut short
+            opened.seek(-4, os.SEEK_END)
+            opened.write(b"rot!")
         mesh.start("worker", env=own_cache(hub, good))
         damaged = mesh.diagnosis("weights-differ", "is not what the hub published")
         assert mesh.status().diagnoses == [damaged]

@@ -140,7 +140,9 @@ class ModelCopy:
         async def hash_of(file: Path) -> str:
             def count(added: int) -> None:
                 done[file] += added
-                self._advance(sum(done.values()) / total)
+                # A file that is being overwritten has grown since its size was taken, maybe from 0.
+                read = sum(done.values())
+                self._advance(read / max(read, total))
 
             async with threads:
                 digest = await in_background(lambda: file_hash(file, count))
