@@ -3,6 +3,9 @@ import gc
 import pytest
 import torch
 
+from tests.support.families import save_family
+from tests.support.quantized import save_quantized
+
 pytest.register_assert_rewrite("tests.fake_cuda.fake_driver", "tests.fake_cuda.fake_rank")
 
 
@@ -17,3 +20,16 @@ def rank(monkeypatch):
 
     gc.freeze()  # a rank collects garbage several times, and torch has many objects
     return FakeRank(monkeypatch)
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    return save_family(tmp_path_factory.mktemp("llama"), "llama", num_hidden_layers=1)
+
+
+@pytest.fixture(scope="session")
+def every_kernel(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("every kernel")
+    sizes = {"num_hidden_layers": 2, "intermediate_size": 64, "num_experts": 8}
+    source = save_family(folder / "source", "qwen3_moe", **sizes)
+    return save_quantized(source, folder, "gptq", 8, order="own")[0]

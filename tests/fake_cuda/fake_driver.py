@@ -2,18 +2,26 @@
 
 import collections
 import functools
-import inspect
+import itertools
 from types import SimpleNamespace
+from unittest import mock
 
 import torch
 import torch.distributed as dist
 import triton
 from torch.utils._pytree import tree_leaves
+from triton.backends.compiler import GPUTarget
+from triton.compiler import make_backend
+from triton.runtime.jit import create_function_from_signature
 
 from tests.fake_cuda.fake_tensors import HostRead, MixedDevices
 
 _MEMORY = 80 * 2**30
-_LAUNCH_OPTIONS = {"grid", "warmup", "num_warps", "num_stages", "launch_pdl"}
+_LAUNCH_OPTIONS = {"num_warps", "num_stages", "launch_pdl"}
+
+
+class LateCompilation(AssertionError):
+    """Every stream would stall for the seconds that Triton takes."""
 
 
 class FakeDriver:
@@ -21,16 +29,22 @@ class FakeDriver:
         self.capability = 9, 0
         self.graphs = 0
         self.calls = collections.Counter()  # of kernels and collectives, by their names
+        self.is_warm = False
+        self.variants = set()  # of kernels, as Triton would have compiled them
         self._tensors = tensors
         self._stream = "default"
-        event = SimpleNamespace(record=lambda: None, synchronize=self._wait)
+        # The time between two events. Each is shorter, so that tuning changes every setting.
+        times = (0.9**count for count in itertools.count())
+        event = mock.Mock(
+            return_value=SimpleNamespace(record=lambda: None, synchronize=self._wait),
+            elapsed_time=lambda *_: next(times),
+        )
         graph = SimpleNamespace(
             capture_begin=self._begin, capture_end=self._end, replay=lambda: None
         )
         answers = {
             "_lazy_init": None,
             "CUDAGraph": graph,
-            "Event": event,
             "Stream": "another",
             "default_stream": "default",
             "get_device_name": "Fake GPU",
@@ -43,6 +57,7 @@ class FakeDriver:
             "set_device": None,
         }
         functions = {name: _always(answer) for name, answer in answers.items()} | {
+            "Event": event,
             "current_stream": lambda: self._stream,
             "empty_cache": self._wait,
             "get_device_capability": lambda *_: self.capability,
@@ -61,10 +76,15 @@ class FakeDriver:
         for name in ("all_reduce", "all_gather", "isend", "recv"):
             monkeypatch.setattr(dist, name, functools.partial(self._use, name))
 
-    def _launch(self, kernel, *arguments, **options):
-        named = {name: value for name, value in options.items() if name not in _LAUNCH_OPTIONS}
-        inspect.signature(kernel.fn).bind(*arguments, **named)
-        self._use(kernel.fn.__name__, *arguments, **named)
+    def _launch(self, kernel, *arguments, grid, warmup, **named):
+        self._use(name := kernel.fn.__name__, *arguments, **named)
+        named = {key: _as_address(value) for key, value in named.items()}
+        bound, kinds, options = _binder(kernel)(*map(_as_address, arguments), **named)
+        assert set(options) <= _LAUNCH_OPTIONS
+        variant = f"{name}: {dict(zip(bound, kinds, strict=True))}, {options}"
+        if self.is_warm and variant not in self.variants:
+            raise LateCompilation(variant)
+        self.variants.add(variant)
 
     def _use(self, name, *arguments, **named):
         """Both a kernel and NCCL get only an address."""
@@ -85,6 +105,21 @@ class FakeDriver:
     def _end(self):
         self._tensors.is_capturing = False
         self.graphs += 1
+
+
+@functools.cache
+def _binder(kernel):
+    """Triton's own way to tell which launches share compiled code."""
+    target = make_backend(GPUTarget("cuda", 90, 32))
+    return create_function_from_signature(kernel.signature, kernel.params, target)
+
+
+def _as_address(value):
+    """A fake tensor has none. torch aligns each allocation, so only the offset matters."""
+    if not torch.is_tensor(value):
+        return value
+    offset = value.storage_offset() * value.itemsize
+    return SimpleNamespace(dtype=value.dtype, data_ptr=lambda: offset)
 
 
 def _always(answer):

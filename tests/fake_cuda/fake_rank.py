@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 from types import SimpleNamespace
 from unittest import mock
 
@@ -9,6 +10,7 @@ import torch
 
 from shardmesh_models.checkpoints.pooling_files import read_pooling
 from shardmesh_models.json_files import read_object
+from shardmesh_models.sharding import blocks_for
 from shardmesh_models.specs.vision import PROCESSOR_KEY
 from shardmesh_protos.v1 import membership_pb2 as pb
 from shardmesh_protos.v1.hosts_pb2 import WeightsCopy
@@ -22,6 +24,7 @@ from shardmesh_worker.progress import Progress
 from shardmesh_worker.rank.loading import Loader
 from shardmesh_worker.rank.preparation import Preparation
 from shardmesh_worker.runner.batch import Batch
+from shardmesh_worker.speculation import device_speculation
 from tests.fake_cuda.fake_driver import FakeDriver
 from tests.fake_cuda.fake_tensors import FakeCuda
 
@@ -57,7 +60,7 @@ class FakeRank:
         ]:
             monkeypatch.setattr(owner, name, self.tensors.reading()(getattr(owner, name)))
 
-    def start(self, folder, *, number=0, size=1, **settings):
+    def start(self, folder, *, number=0, size=1, draft=None, **settings):
         """Returns what it tells the scheduler once it is ready."""
         config = read_object(folder / "config.json")
         if pooling := read_pooling(folder, config, "auto"):
@@ -66,6 +69,8 @@ class FakeRank:
             config[PROCESSOR_KEY] = read_object(processor)["image_processor"]
         elif (processor := folder / "preprocessor_config.json").exists():
             config[PROCESSOR_KEY] = read_object(processor)
+        if draft:
+            settings["draft_config_json"] = (draft / "config.json").read_text()
         place = pb.Assignment(
             rank=number,
             size=size,
@@ -75,10 +80,13 @@ class FakeRank:
         )
         sent, progress = {}, Progress.create()
         link = SimpleNamespace(send=sent.update, receive=pb.JoinRankResponse)
-        spec, weights = RankSpec("", "", 0, 0, str(DEVICE), 1), WeightsCopy(folder=str(folder))
+        spec = RankSpec("", "", 0, 0, str(DEVICE), 1)
+        weights = WeightsCopy(folder=str(folder), draft_folder=str(draft or ""))
+        self.driver.is_warm, self.driver.variants = False, set()
         with self._on_the_gpu():
             self.stage = _stage(place, progress)
             self._runner = Preparation(spec, place, self.stage, link, progress).run(weights)
+        self.driver.is_warm, self.backend = True, self._runner.executor.backend
         return sent["ready"]
 
     def serve(self, images=()):
@@ -99,6 +107,33 @@ class FakeRank:
                     step.chunks.last_tokens.extend(running)
                 result = self._runner.launch(step)()
                 assert len(result.token_ids) == len(running) * self.stage.samples
+
+    def serve_every_size(self):
+        """Prompts and batches whose sizes lie closer together than those of any two tilings."""
+        limits = self._runner.executor.limits
+        lengths = {math.ceil(1.4**power) for power in range(30)}
+        for length in sorted(one for one in lengths if one < min(limits.tokens, limits.length - 9)):
+            self._serve_together([length], 1)
+        for count in sorted(one for one in lengths if 1 < one <= limits.sequences):
+            self._serve_together([2] * count, count % len(_STYLES))
+
+    def _serve_together(self, lengths, style):
+        """A step with the prompts and one that decodes. Then the sequences are released."""
+        numbers, tables = range(len(lengths)), self._runner.executor.cache.table_count
+        steps = pb.Step(), pb.Step(passes=2), pb.Step(released_ids=numbers)
+        for number, length in enumerate(lengths):
+            admission = _admission(style, ())
+            admission.sequence_id = admission.state.slot = number
+            admission.token_ids[:], admission.prompt_length = [3] * length, length
+            admission.max_length = length + 9
+            admission.state.ClearField("snapshots")
+            steps[0].admissions.append(admission)
+            _add_chunk(steps[0], number, length, [0] * blocks_for(length + 9) * tables)
+            _add_chunk(steps[1], number, 1, [])
+        # Speculation would pause, since no fake draft is right.
+        with self._on_the_gpu(), mock.patch.object(device_speculation, "adapt"):
+            for step in steps:
+                self._runner.launch(step)()
 
     def load_adapter(self, factors):
         with self._on_the_gpu():

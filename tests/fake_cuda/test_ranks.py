@@ -1,4 +1,4 @@
-"""No rank mixes devices or reads the GPU, from its warm-up to its steps."""
+"""No rank mixes devices, reads the GPU or compiles a kernel late, from its warm-up to its steps."""
 
 import pytest
 import torch
@@ -24,19 +24,6 @@ from tests.support.scaled import save_fp8, save_mxfp4
 
 BATCH_SIZES, PROMPT_SIZES = 3, 4
 WITH_IMAGES = {"idefics3": images.save_idefics3, "mllama": images.save_mllama}
-
-
-@pytest.fixture(scope="module")
-def llama(tmp_path_factory):
-    return save_family(tmp_path_factory.mktemp("llama"), "llama", num_hidden_layers=1)
-
-
-@pytest.fixture(scope="module")
-def every_kernel(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("every kernel")
-    sizes = {"num_hidden_layers": 2, "intermediate_size": 64, "num_experts": 8}
-    source = save_family(folder / "source", "qwen3_moe", **sizes)
-    return save_quantized(source, folder, "gptq", 8, order="own")[0]
 
 
 def assert_serves_with_graphs(rank, folder, images=(), **settings):

@@ -163,6 +163,16 @@ def test_with_no_kernel_that_launches_the_model_still_matches_transformers(
     assert replaced == set(Operation)
 
 
+@torch.inference_mode()
+def test_a_wrong_kernel_that_only_the_draft_model_uses_is_found(model, tmp_path, monkeypatch):
+    leave_out_the_slow_operations(monkeypatch)
+    break_kernel("sum_experts", slightly_wrong, monkeypatch.setattr)
+    on, folders = backend(HALF), (save_family(tmp_path, "llama", **SMALL), model[0])
+    dense, draft = (decoder_of(folder, on, SingleRank()) for folder in folders)
+    check_kernels(dense, on, Progress.create(), draft)
+    assert on.operations.replaced == {Operation.ROUTING}
+
+
 def test_one_nan_is_enough(model, monkeypatch):
     leave_out_the_slow_operations(monkeypatch)
     break_kernel("add_norm", not_a_number, monkeypatch.setattr)

@@ -14,6 +14,7 @@ from shardmesh_worker.distributed.stage import Stage
 from shardmesh_worker.model.decoder import Decoder
 from shardmesh_worker.progress import Activity, Progress
 from shardmesh_worker.rank.gpu_access import warn_without_tensor_cores
+from shardmesh_worker.rank.loading import Loaded
 from shardmesh_worker.runner.graphs import leave_default_stream
 
 _log = logging.getLogger(__name__)
@@ -22,12 +23,13 @@ LEAST_TUNED_WIDTH = 2048
 
 
 def set_up_kernels(
-    name: str, decoder: Decoder[Tensor], stage: Stage, progress: Progress, *, is_eager: bool
+    name: str, loaded: Loaded, stage: Stage, progress: Progress, *, is_eager: bool
 ) -> tuple[list[Diagnosis], bool]:
     """Returns what is wrong, and whether the group can capture graphs."""
-    started, backend = time.monotonic(), cast(CudaBackend, decoder.backend)
+    started, decoder = time.monotonic(), cast(Decoder[Tensor], loaded.model)
+    backend = cast(CudaBackend, decoder.backend)
     warn_without_tensor_cores(backend.device)
-    diagnoses = kernel_check.check_kernels(decoder, backend, progress)
+    diagnoses = kernel_check.check_kernels(decoder, backend, progress, loaded.draft)
     _log.info("%s checked its kernels in %.1f s", name, time.monotonic() - started)
     fits_graphs = kernel_check.agree_on_replacements(backend, stage)
     is_wide = decoder.shard.model.hidden_size >= LEAST_TUNED_WIDTH and decoder.generates

@@ -17,7 +17,7 @@ from shardmesh_worker.backends.cuda.operations import Operation
 from shardmesh_worker.backends.reference_attention import attention_working_bytes
 from shardmesh_worker.backends.staging import StepLimits
 from shardmesh_worker.distributed.stage import Stage
-from shardmesh_worker.model.decoder import Decoder, Model
+from shardmesh_worker.model.decoder import Model
 from shardmesh_worker.progress import Activity, Progress
 from shardmesh_worker.rank.gpu_memory import GpuMemory
 from shardmesh_worker.rank.kv_budget import CacheSize, cache_size
@@ -151,13 +151,10 @@ class Preparation:
         from shardmesh_worker.rank.kernel_setup import set_up_kernels  # it needs Triton
 
         self._link.send(phase=pb.Phase(name="warming"))
-        decoder, backend = (
-            cast(Decoder[Any], loaded.model),
-            cast("CudaBackend", loaded.model.backend),
-        )
+        backend = cast("CudaBackend", loaded.model.backend)
         is_eager = self._place.settings.enforce_eager
         diagnoses, self._fits_graphs = set_up_kernels(
-            self._name, decoder, self._stage, self._progress, is_eager=is_eager
+            self._name, loaded, self._stage, self._progress, is_eager=is_eager
         )
         if self._place.settings.draft_tokens and not self._fits_graphs:
             _log.warning("%s serves without speculation, which needs its kernels.", self._name)

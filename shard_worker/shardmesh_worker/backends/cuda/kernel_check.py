@@ -24,7 +24,7 @@ from shardmesh_worker.backends.cuda.lora import CudaLoras
 from shardmesh_worker.backends.cuda.operations import Operation, Versions
 from shardmesh_worker.backends.reference import ReferenceBackend
 from shardmesh_worker.distributed.stage import Stage
-from shardmesh_worker.model.decoder import Decoder
+from shardmesh_worker.model.decoder import Decoder, Model
 from shardmesh_worker.model.inputs import CrossRows, ForwardContext, ImageKv, MultimodalInputs
 from shardmesh_worker.model.kv_cache import KvCache, SequenceSpan
 from shardmesh_worker.progress import Activity, Progress
@@ -39,12 +39,21 @@ _ERROR_CHARACTERS = 300
 
 
 def check_kernels(
-    decoder: Decoder[Tensor], backend: CudaBackend, progress: Progress
+    decoder: Decoder[Tensor],
+    backend: CudaBackend,
+    progress: Progress,
+    draft: Model[Tensor] | None = None,
 ) -> list[Diagnosis]:
-    """Replaces each operation that fails by its reference version. All ranks call it together."""
+    """Replaces each operation that fails by its reference version. All ranks call it together.
+
+    It also compiles each tiling of a matmul, some of which no step of the warm-up needs.
+    """
     check, shard = _Check(backend, progress), decoder.shard
-    _run_one_token(decoder, backend, check.compare_if_new)
-    for operation, comparison, *layer in dict.fromkeys(_layer_comparisons(shard)):
+    models = [decoder, draft] if draft else [decoder]
+    for model in models:
+        _run_one_token(model, backend, check.compare_if_new)
+    layers = [_layer_comparisons(one.shard) for one in models if isinstance(one, Decoder)]
+    for operation, comparison, *layer in dict.fromkeys(itertools.chain(*layers)):
         check.compare(operation, functools.partial(comparison, backend, *layer))
     for variant in cast(CudaLoras, decoder.adapters.loras).variants if decoder.adapters else ():
         arguments = backend, shard.model.lora.rank, variant
@@ -101,28 +110,32 @@ def _layer_comparisons(shard: Shard) -> Iterator[tuple[Any, ...]]:
 
 
 def _run_one_token(
-    decoder: Decoder[Tensor],
+    model: Model[Tensor],
     backend: CudaBackend,
     before_call: Callable[[Versions, tuple[Tensor, ...]], None],
 ) -> None:
     """Calls each operation that keeps nothing between steps, with the types of a real step."""
-    shard, device = decoder.shard, backend.device
-    reference = ReferenceBackend(device, backend.dtype)
-    cache = KvCache(reference, decoder.cached_layers, KvLayout(), 1, decoder.recurrent_layers)
+    reference = ReferenceBackend(backend.device, backend.dtype)
+    cache = KvCache(reference, model.cached_layers, KvLayout(), 1, model.recurrent_layers)
     cache.begin_step(spans := [SequenceSpan(0, 1, [[0]])])
-    row = backend.residual(1, decoder.hidden_size)
-    image = ImageKv({one.index: one.keys_and_values(row) for one in decoder.cross_layers}, real=1)
-    images = MultimodalInputs(cross_rows=[CrossRows(range(1), [image], is_early=False)])
-    inputs = backend.indices([0]) if shard.is_first else row
-    if decoder.adapters:
-        decoder.adapters.begin_step(spans, None)
+    token, row = backend.indices([0]), backend.residual(1, model.hidden_size)
+    inputs: Tensor | tuple[Tensor, Tensor]
+    if isinstance(model, Decoder):
+        inputs, has_logits = token if model.shard.is_first else row, model.shard.is_last
+        by_layer = {one.index: one.keys_and_values(row) for one in model.cross_layers}
+    else:  # a multi-token prediction head
+        inputs, has_logits, by_layer = (token, backend.from_tensor(row)), False, {}
+    cross_rows = [CrossRows(range(1), [ImageKv(by_layer, real=1)], is_early=False)]
+    context = ForwardContext(cache, MultimodalInputs(cross_rows=cross_rows))
+    if model.adapters:
+        model.adapters.begin_step(spans, None)
     operations = backend.operations
     operations.before_call = before_call
     operations.replaced.add(Operation.LORA)  # its kernels are tried afterwards, with adapters
     try:
-        states = decoder.forward(inputs, ForwardContext(cache, images), None)
-        if shard.is_last and decoder.generates:
-            decoder.logits(states)
+        states = model.forward(inputs, context, None)
+        if has_logits and model.generates:
+            model.logits(states)
     finally:
         operations.before_call = None
         operations.replaced.remove(Operation.LORA)
