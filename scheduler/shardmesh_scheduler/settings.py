@@ -248,11 +248,8 @@ class EngineSettings:
         return most
 
     def speculation(self) -> Speculation | None:
-        try:
-            given = json.loads(self.speculative_config or "{}")
-            method = self.speculative_method or given.pop("method", None)
-        except (ValueError, TypeError, AttributeError):
-            raise OperatorError("--speculative-config must be a JSON object.") from None
+        given = _json_object(self.speculative_config, "--speculative-config")
+        method = self.speculative_method or given.pop("method", None)
         model = self.speculative_model or given.pop("model", None)
         count = given.pop("num_speculative_tokens", self.num_speculative_tokens)
         if unknown := given.keys() - {"method", "model", "prompt_lookup_min", "prompt_lookup_max"}:
@@ -274,11 +271,10 @@ class EngineSettings:
         return Speculation(count or (4 if model else 2 if is_mtp else 7), model, is_mtp)
 
     def image_pixels(self) -> dict[str, int]:
-        with contextlib.suppress(ValueError, AttributeError):
-            given: dict[str, int] = json.loads(self.mm_processor_kwargs or "{}")
-            is_known = given.keys() <= {"min_pixels", "max_pixels"}
-            if is_known and all(type(one) is int and one > 0 for one in given.values()):
-                return given
+        given = _json_object(self.mm_processor_kwargs, "--mm-processor-kwargs")
+        is_known = given.keys() <= {"min_pixels", "max_pixels"}
+        if is_known and all(type(one) is int and one > 0 for one in given.values()):
+            return given
         raise OperatorError(
             '--mm-processor-kwargs must be like {"max_pixels": 1048576}, '
             "and may also have min_pixels."

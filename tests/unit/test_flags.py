@@ -146,6 +146,14 @@ def test_keys_of_json_flags_and_flags_under_other_names():
     assert not arguments["ports"].log_requests
 
 
+@pytest.mark.parametrize("text", ["[]", "{x", "[" * 9999], ids=["list", "broken", "deep"])
+@pytest.mark.parametrize("flag", ["--speculative-config", "--mm-processor-kwargs"])
+@pytest.mark.parametrize("beside", ["--speculative-method ngram", "{}.key 1"])
+def test_a_json_flag_without_an_object_is_refused_by_name(flag, text, beside):
+    with pytest.raises(OperatorError, match=f"{flag} .*JSON"):
+        serve(f"m {flag} '{text}' {beside.format(flag)}")["engine"].check()
+
+
 def test_harmless_flags_get_a_notice_and_change_nothing(caplog):
     caplog.set_level(logging.INFO)
     arguments = serve(

@@ -84,7 +84,7 @@ class Settings:
         for name, keys in self._objects.items():
             try:
                 merged[name] = json.dumps(json.loads(given.get(name, "{}")) | keys)
-            except (ValueError, TypeError):
+            except (ValueError, TypeError, RecursionError):
                 self._problems.append(f"--{name} must be a JSON object.")
         return merged
 
