@@ -28,7 +28,7 @@ class Roster:
         """Without a model, it is that of `shardmesh doctor`."""
         self.address = address
         self.model = model
-        self.cell_key = cell_key
+        self._cell_key = cell_key
         self.agents: dict[str, Agent] = {}
         self.epochs = itertools.count(1)
         self.changed = Signal()
@@ -54,7 +54,7 @@ class Roster:
         # If no worker has outlasted its loss, there is no smaller layout to keep to.
         if any(one.joined_at < self._losses.last(agent.host) for one in self.agents.values()):
             self._hold(agent)
-        agent.tell(welcome=Welcome(model=self.model, source=self._source, cell_key=self.cell_key))
+        agent.tell(welcome=Welcome(model=self.model, source=self._source, cell_key=self._cell_key))
         self.announce()
 
     def hold_back(self, agents: Collection[Agent]) -> None:
@@ -86,8 +86,11 @@ class Roster:
 
     @property
     def carries_on(self) -> bool:
-        """Some of its workers have served this cell for an earlier scheduler."""
-        return any(one.hello.served_key == self.cell_key for one in self.agents.values())
+        return any(map(self.has_served_before, self.agents.values()))
+
+    def has_served_before(self, agent: Agent) -> bool:
+        """Whether the worker had served this cell when it joined, as for an earlier scheduler."""
+        return agent.hello.served_key == self._cell_key
 
     def usable_slots(self) -> list[DeviceSlot]:
         slots = self._unskewed_slots()

@@ -108,8 +108,8 @@ class FixedLayout(LayoutPolicy):
     def note_serving(self) -> None:
         whole = self._whole()
         if not self._state.has_served:
-            key, slots = self._roster.cell_key, self._roster.usable_slots()
-            served = sum(slot.agent.hello.served_key == key for slot in slots)
+            slots = self._roster.usable_slots()
+            served = sum(self._roster.has_served_before(slot.agent) for slot in slots)
             if served > self._carried_on:
                 self._carried_on, self._expected = served, math.ceil(served / self._size)
         self._expected = max(self._expected, len(whole))
