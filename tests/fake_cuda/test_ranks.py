@@ -186,6 +186,14 @@ def test_all_reference_versions_serve_and_attention_gets_memory(rank, every_kern
     assert (plain.kv_blocks - ready.kv_blocks) * ready.kv_block_bytes >= 511 * 2**20
 
 
+def test_the_states_that_roll_drafts_back_are_counted_once(rank, tmp_path):
+    """The warm-up holds them while it measures, and the fake driver reports nothing as taken."""
+    folder = save_family(tmp_path, "qwen3_5_text", **few_layers("qwen3_5_text", 2))
+    settings = {"max_kv_tokens": 2**40, "enforce_eager": True}
+    plain, drafting = (rank.start(folder, draft_tokens=count, **settings) for count in (0, 1))
+    assert plain.kv_blocks == drafting.kv_blocks
+
+
 def test_the_reference_back_end_keeps_memory_for_attention(rank, tmp_path):
     with rank.tensors.reading():
         ready = rank.start(

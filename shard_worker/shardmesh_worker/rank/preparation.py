@@ -93,7 +93,8 @@ class Preparation:
             self._release_memory()
             runner = self._warm_runner(loaded, size)
         else:
-            size = self._cache_size(loaded, _REFERENCE_ACTIVATION_BYTES + self._attention_bytes)
+            unmeasured = _REFERENCE_ACTIVATION_BYTES + self._draft_slots * _state_bytes(model)
+            size = self._cache_size(loaded, unmeasured + self._attention_bytes)
             executor = self._executor(EagerExecutor, model, size)
             speculation = self._speculation.on_the_host(loaded, size)
             runner = Runner(executor, self._stage, loaded.images, speculation, loaded.pooler)
@@ -140,11 +141,9 @@ class Preparation:
 
     def _cache_size(self, loaded: Loaded, still_needed: int) -> CacheSize:
         settings, memory, sharers = self._place.settings, self._memory, self._place.cpu_sharers
-        state_bytes = sum(heads.state_bytes for heads in loaded.model.recurrent_layers)
-        still_needed += self._draft_slots * state_bytes
         still_needed += loaded.images.working_bytes if loaded.images else 0
         room = memory.room(settings.gpu_memory_utilization, still_needed) if memory else None
-        block_bytes = self._block_bytes(loaded)
+        block_bytes, state_bytes = self._block_bytes(loaded), _state_bytes(loaded.model)
         return cache_size(self._layout, block_bytes, state_bytes, settings, room, sharers)
 
     def _check_kernels(self, loaded: Loaded) -> list[Diagnosis]:
@@ -199,3 +198,7 @@ class Preparation:
         self._progress.advance(Activity.COMPUTING)
         if self._memory:
             release_memory()
+
+
+def _state_bytes(model: Model[Any]) -> int:
+    return sum(heads.state_bytes for heads in model.recurrent_layers)
