@@ -164,7 +164,7 @@ struct KernelSet {
                           const float* x, int64_t rows, const LoraRow* loras,  // [head][row]
                           float* out);
   // Ids outside the matrix give zeros: another rank holds their rows.
-  void (*lookup)(const Matrix&, const int64_t* ids, int64_t rows, float* out);
+  void (*lookup)(ThreadPool&, const Matrix&, const int64_t* ids, int64_t rows, float* out);
   void (*route)(ThreadPool&, const Moe&, const float* x, int64_t width, int64_t rows,
                 const LoraRow* loras, const Assignments&);
   // These two have a row of `loras` and `out` for each assignment to the rank's experts. The second

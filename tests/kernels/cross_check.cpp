@@ -110,7 +110,7 @@ class Trial {
     if (gated || type > WeightType::float32) return;
     const int64_t ids[] = {-1, 0, 13, 70, 71};
     Floats out(5 * inputs);
-    set_.lookup(matrix, ids, 5, out.data());
+    set_.lookup(pool_, matrix, ids, 5, out.data());
     keep(out);
   }
 

@@ -156,7 +156,7 @@ class Kernels {
     require(!matrix.gated && !matrix.order && matrix.type <= WeightType::float32,
             "it has no rows to look up");
     return new_rows(ids.size(), matrix.inputs,
-                    [&](float* out) { set_.lookup(matrix, ids.data(), ids.size(), out); });
+                    [&](float* out) { set_.lookup(pool_, matrix, ids.data(), ids.size(), out); });
   }
 
   NewRows add_norm(const HeldNorm& held, const Rows& x, const Rows& residual) {

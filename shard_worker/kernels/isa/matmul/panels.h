@@ -101,22 +101,24 @@ void pack(ThreadPool& pool, const Matrix& matrix, const Source* sources) {
 }
 
 // Reading rows back out of the panels lets a tied embedding and head share one copy.
-void lookup(const Matrix& matrix, const int64_t* ids, int64_t rows, float* out) {
-  for (int64_t row = 0; row < rows; ++row, out += matrix.inputs) {
-    const int64_t id = ids[row];
-    if (id < 0 || id >= matrix.outputs) {
-      __builtin_memset(out, 0, matrix.inputs * sizeof(float));
-      continue;
-    }
-    char* const panel = panel_start(matrix, id / kPanelWidth);
-    if (is_sixteen_bit(matrix.type))
-      with_round_type(matrix, [&]<typename Round>(Round) {
-        SixteenBitPanel(matrix, panel).read_column<Round>(id / kLanes % 2, id % kLanes, out);
-      });
-    else
-      for (int64_t k = 0; k < matrix.inputs; ++k)
-        out[k] = reinterpret_cast<const float*>(panel)[k * kPanelWidth + id % kPanelWidth];
+void read_row(const Matrix& matrix, int64_t id, float* out) {
+  if (id < 0 || id >= matrix.outputs) {
+    __builtin_memset(out, 0, matrix.inputs * sizeof(float));
+    return;
   }
+  char* const panel = panel_start(matrix, id / kPanelWidth);
+  if (is_sixteen_bit(matrix.type))
+    with_round_type(matrix, [&]<typename Round>(Round) {
+      SixteenBitPanel(matrix, panel).read_column<Round>(id / kLanes % 2, id % kLanes, out);
+    });
+  else
+    for (int64_t k = 0; k < matrix.inputs; ++k)
+      out[k] = reinterpret_cast<const float*>(panel)[k * kPanelWidth + id % kPanelWidth];
+}
+
+void lookup(ThreadPool& pool, const Matrix& matrix, const int64_t* ids, int64_t rows, float* out) {
+  for_each_row(pool, rows,
+               [&](int64_t row) { read_row(matrix, ids[row], out + row * matrix.inputs); });
 }
 
 }  // namespace

@@ -18,7 +18,8 @@ constexpr int64_t kInputBytes = kPanelWidth * sizeof(typename Panel::Weight);
 
 constexpr float kSwigluAlpha = 1.702f, kSwigluLimit = 7;
 
-// The rows that a matmul writes.
+// The rows that a matmul writes. Tiles take it and their Prefetch by reference. A copy would load
+// two fresh stores as one vector, and so wait for the last tile's results to reach the cache.
 struct Out {
   float* at;
   int64_t stride;
@@ -61,7 +62,7 @@ SHARDMESH_INLINE void activate(Activation activation, Vec* values, int stride) {
 // `sums` is [row][half].
 template <int Rows>
 __attribute__((noinline)) void write_panel(const Matrix& matrix, int64_t panel, Vec* sums,
-                                           Out out) {
+                                           const Out& out) {
   const int64_t column = panel * (matrix.gated ? kLanes : kPanelWidth);
   const int64_t left = matrix.outputs - column;
   if (out.loras && left > 0) expand(out.loras, Rows, panel, sums);
@@ -73,18 +74,23 @@ __attribute__((noinline)) void write_panel(const Matrix& matrix, int64_t panel, 
   if (matrix.activation == Activation::clamped_swiglu)
     for (int row = 0; row < Rows; ++row)
       sums[2 * row + 1] = clamp(sums[2 * row + 1], -kSwigluLimit, kSwigluLimit) + 1;
-  out.at += column;
+  float* const at = out.at + column;
+  const int64_t stride = out.stride;
   if (matrix.gated)
     for (int row = 0; row < Rows; ++row)
-      store_up_to(out.below(row).at, left, sums[2 * row] * sums[2 * row + 1]);
+      store_up_to(at + row * stride, left, sums[2 * row] * sums[2 * row + 1]);
+  else if (left >= kPanelWidth)
+    for (int row = 0; row < Rows; ++row)
+      for (int half = 0; half < 2; ++half)
+        store(at + row * stride + half * kLanes, sums[2 * row + half]);
   else
     for (int i = 0; i < 2 * Rows; ++i)
-      store_up_to(out.below(i / 2).at + i % 2 * kLanes, left - i % 2 * kLanes, sums[i]);
+      store_up_to(at + i / 2 * stride + i % 2 * kLanes, left - i % 2 * kLanes, sums[i]);
 }
 
 template <int Rows, int Vectors>
 SHARDMESH_INLINE void write_tile(const Matrix& matrix, int64_t panel,
-                                 const Vec (&sums)[Rows][Vectors], Out out) {
+                                 const Vec (&sums)[Rows][Vectors], const Out& out) {
   Vec results[Vectors / 2][2 * Rows];  // passing `sums` would keep it out of registers
   SHARDMESH_UNROLL
   for (int row = 0; row < Rows; ++row) {
@@ -109,8 +115,8 @@ SHARDMESH_INLINE void fetch_outputs(const Matrix& matrix, int64_t panel, int row
 
 template <int Rows, bool Vnni>
 __attribute__((noinline)) void multiply_eight_bit_tile(const Matrix& matrix, int64_t panel,
-                                                       const RoundedInputs* x, Prefetch prefetch,
-                                                       Out out) {
+                                                       const RoundedInputs* x,
+                                                       const Prefetch& prefetch, const Out& out) {
   fetch_outputs(matrix, panel, Rows, out);
   Vec sums[Rows][2] = {};
   accumulate_eight_bit<Rows, Vnni>(matrix, panel, x, prefetch, sums);
@@ -120,8 +126,8 @@ __attribute__((noinline)) void multiply_eight_bit_tile(const Matrix& matrix, int
 template <typename Round, int Rows, bool Vnni>
 __attribute__((noinline)) void multiply_sixteen_bit_tile(const Matrix& matrix, int64_t panel,
                                                          const SixteenBitPanel& weights,
-                                                         const RoundedGroup* x, Prefetch prefetch,
-                                                         Out out) {
+                                                         const RoundedGroup* x,
+                                                         const Prefetch& prefetch, const Out& out) {
   fetch_outputs(matrix, panel, Rows, out);
   Vec sums[Rows][2] = {};
   weights.accumulate<Round, Rows, Vnni>(x, prefetch, sums);
@@ -131,8 +137,9 @@ __attribute__((noinline)) void multiply_sixteen_bit_tile(const Matrix& matrix, i
 template <typename Panel, int Rows, int Panels>
 __attribute__((noinline)) void multiply_tile(const Matrix& matrix, int64_t panel,
                                              const typename Panel::Strip& strip, const float* x,
-                                             Prefetch prefetch, Out out) {
+                                             const Prefetch& first, const Out& out) {
   fetch_outputs(matrix, panel, Rows, out);
+  Prefetch prefetch = first;
   Vec sums[Rows][2 * Panels] = {};
   strip.template for_each_round<Panels>([&](const auto& round) __attribute__((always_inline)) {
     SHARDMESH_UNROLL
