@@ -79,7 +79,7 @@ __attribute__((noinline)) void write_panel(const Matrix& matrix, int64_t panel, 
   if (matrix.gated)
     for (int row = 0; row < Rows; ++row)
       store_up_to(at + row * stride, left, sums[2 * row] * sums[2 * row + 1]);
-  else if (left >= kPanelWidth)
+  else if (left >= kPanelWidth)  // GCC does not unroll the loop that checks each store
     for (int row = 0; row < Rows; ++row)
       for (int half = 0; half < 2; ++half)
         store(at + row * stride + half * kLanes, sums[2 * row + half]);
